@@ -1,0 +1,39 @@
+"""Results on standard output: tables for people, JSON for programs."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from tabulate import tabulate
+
+Row = Mapping[str, object]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "-" if value is None else " ".join(str(value).split())
+
+
+def format_table(rows: Sequence[Row], *, markdown: bool = False) -> str:
+    """The rows' keys head the columns. A column of figures, with units or without, is aligned right."""
+    if not rows:
+        return ""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [[_cell(row.get(column)) for column in columns] for row in rows]
+    if markdown:
+        cells = [[cell.replace("|", r"\|") for cell in line] for line in cells]
+    align = ["right" if any(cell[:1].isdigit() for cell in column) else "left" for column in zip(*cells, strict=True)]
+    align[0] = align[0] if all(line[0][:1].isdigit() for line in cells) else "left"
+    return tabulate(cells, columns, "pipe" if markdown else "simple", colalign=align, disable_numparse=True)
+
+
+def print_table(rows: Sequence[Row], *, title: str = "", notes: Sequence[str] = ()) -> None:
+    print(*filter(None, [title, format_table(rows), *notes]), sep="\n", end="\n\n")
+
+
+def print_json(result: object) -> None:
+    print(json.dumps(result, indent=2))

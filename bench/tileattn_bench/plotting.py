@@ -1,0 +1,63 @@
+"""One look for every plot. matplotlib is an extra, imported only when a plot is asked for."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tileattn_bench.units import UnitError, format_count
+
+FORMATS = (".png", ".svg", ".pdf")
+# Okabe and Ito's palette, whose colours stay apart for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+STYLE = {
+    "axes.prop_cycle": f"cycler(color={[colour[1:] for colour in COLOURS]})",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+    "text.parse_math": False,  # titles hold users' names for things
+}
+
+
+def plot_path(text: str) -> Path:
+    """An argparse type, so that a plot that cannot be made is refused before the work and not after it."""
+    path = Path(text)
+    if path.suffix.lower() not in FORMATS:
+        raise UnitError(f"expected a file name ending in {', '.join(FORMATS)}, got {text!r}")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise UnitError("plots need matplotlib: pip install 'tileattn[plot]'") from None
+    return path
+
+
+@contextlib.contextmanager
+def figure(path: Path, *, panels: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> Iterator[Any]:
+    """Yields the axes (an array of them, side by side, if `panels` > 1), then saves the figure atomically."""
+    path = plot_path(str(path))
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    with style.context(STYLE):
+        drawing = Figure(figsize=(size[0] * panels, size[1]), dpi=110, layout="constrained")
+        yield drawing.subplots(1, panels)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            drawing.savefig(partial, format=path.suffix[1:])
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def count_axis(axes: Any, label: str) -> None:
+    """A base-2 x axis that reads 512, 1k, 2k."""
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(lambda value, _: format_count(round(value)))
+    axes.set_xlabel(label)
