@@ -1,0 +1,24 @@
+"""Naive PyTorch versions of every tileattn operation, on plain tensors.
+
+They compute in the dtype of `q`, so float64 queries give the oracle.
+"""
+
+from tileattn_ref.cache import append_kv
+from tileattn_ref.dense import attention, varlen_attention
+from tileattn_ref.merge import merge_states
+from tileattn_ref.paged import decode_step, paged_attention
+from tileattn_ref.quantizer import dequantize, quantize
+from tileattn_ref.rotations import apply_rope, hadamard
+
+__all__ = [
+    "append_kv",
+    "apply_rope",
+    "attention",
+    "decode_step",
+    "dequantize",
+    "hadamard",
+    "merge_states",
+    "paged_attention",
+    "quantize",
+    "varlen_attention",
+]

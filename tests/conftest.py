@@ -1,0 +1,47 @@
+"""One suite for two places: CUDA where there is a card, otherwise the interpreter under its access check."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+ON_CUDA = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+
+# Before anything imports Triton, which reads its setting when a kernel is defined.
+if not ON_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TILEATTN_TUNED"] = "off"
+
+# Subprocesses find the packages without an install.
+roots = [str(ROOT / name) for name in ("kernels", "reference", "bench", "tests")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
+
+# Peak memory grows with the thread count, and parallel workers would fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if ON_CUDA else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def access_check():
+    """A load or store outside the tensors passed in fails the test, and so does a race between two programs."""
+    if ON_CUDA:
+        yield
+        return
+    from tileattn.interpreter import check_access
+
+    with check_access():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
