@@ -1,0 +1,23 @@
+"""The shapes and inputs that bench, inspect, tune and profile share."""
+
+from tileattn_bench.workload.case import DTYPES, KERNELS, KV_DTYPES, Case
+from tileattn_bench.workload.check import Check, Verdict
+from tileattn_bench.workload.inputs import Call, Workload, rotation
+from tileattn_bench.workload.options import add_case_arguments, case_from, format_config, parse_config, parse_grid
+
+__all__ = [
+    "DTYPES",
+    "KERNELS",
+    "KV_DTYPES",
+    "Call",
+    "Case",
+    "Check",
+    "Verdict",
+    "Workload",
+    "add_case_arguments",
+    "case_from",
+    "format_config",
+    "parse_config",
+    "parse_grid",
+    "rotation",
+]

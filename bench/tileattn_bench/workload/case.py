@@ -1,0 +1,151 @@
+"""One shape of one kernel, as plain values."""
+
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from tileattn_bench import costs
+from tileattn_bench.units import format_count
+
+KERNELS = ("prefill", "backward", "decode")
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+EIGHT_BIT = {"fp8": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "int8": torch.int8}
+KV_DTYPES = DTYPES | EIGHT_BIT
+
+CHOICES = {
+    "kernel": KERNELS,
+    "dtype": tuple(DTYPES),
+    "kv_dtype": tuple(KV_DTYPES),
+    "lengths": ("even", "ragged", "skewed"),
+    "layout": ("hnd", "nhd", "vllm"),
+    "scales": ("token", "head", "tensor"),
+}
+LIMITS = {"batch": 2**20, "seq": 2**24, "q_len": 2**24, "heads": 1024, "kv_heads": 1024, "page_size": 2**24}
+MOST_ELEMENTS = 2**40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    kernel: str = "prefill"
+    batch: int = 1
+    seq: int = 4096  # keys of the longest sequence
+    q_len: int | None = None  # None: 1 for decode, else `seq`
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    dtype: str = "bf16"
+    causal: bool = True
+    window: int | None = None  # tokens, the query's own included
+    softcap: float = 0.0
+    # The rest describes a paged cache. Decode always has one; prefill has one if `kv_dtype` is given.
+    kv_dtype: str | None = None
+    lengths: str = "even"
+    page_size: int = 16
+    layout: str = "hnd"
+    scales: str = "token"
+    rotate: bool = False
+    step: bool = False  # decode_step, which also appends, in place of paged_attention
+
+    def __post_init__(self) -> None:
+        for name, accepted in CHOICES.items():
+            if getattr(self, name) not in (*accepted, None):
+                raise ValueError(f"{name} must be one of {', '.join(accepted)}, got {getattr(self, name)!r}")
+        for name, most in (LIMITS | {"window": LIMITS["seq"]}).items():
+            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+                raise ValueError(f"{name} must be from 1 to {most:,}, got {value:,}")
+        if self.dim % 8 or not 16 <= self.dim <= 256:
+            raise ValueError(f"dim must be a multiple of 8 from 16 to 256, got {self.dim}")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads must be a multiple of kv_heads, got {self.heads} and {self.kv_heads}")
+        if self.queries > self.seq:
+            raise ValueError(f"q_len must be at most seq, got {self.queries} and {self.seq}")
+        if not 0 <= self.softcap < float("inf"):
+            raise ValueError(f"softcap must be 0 (off) or a positive number, got {self.softcap}")
+        if self.batch * max(self.seq, self.page_size) * self.heads * self.dim > MOST_ELEMENTS:
+            raise ValueError(f"batch {self.batch:,} at seq {self.seq:,} is more than any GPU holds")
+        if self.cache_dtype != self.dtype and not self.quantised:
+            raise ValueError(f"kv_dtype must be dtype ({self.dtype}) or one of fp8, e5m2, int8, got {self.kv_dtype}")
+        if self.kernel == "backward" and self.kv_dtype:
+            raise ValueError(f"backward has no paged cache, so it takes no kv_dtype, got {self.kv_dtype}")
+        if not self.paged and (self.rotate or self.step or self.lengths != "even"):
+            raise ValueError("rotate, step and uneven lengths need a paged cache: decode, or prefill with kv_dtype")
+        if not self.causal and (self.window or self.step):
+            raise ValueError("window and step need a causal mask")
+
+    @property
+    def paged(self) -> bool:
+        return self.kernel == "decode" or self.kv_dtype is not None
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.kv_dtype or self.dtype
+
+    @property
+    def quantised(self) -> bool:
+        return self.cache_dtype in EIGHT_BIT
+
+    @property
+    def queries(self) -> int:
+        return self.q_len or (1 if self.kernel == "decode" else self.seq)
+
+    @cached_property
+    def seq_lens(self) -> list[int]:
+        """The first is `seq`. Ragged draws the others evenly up to that; skewed makes them 256 times shorter."""
+        if self.lengths == "ragged":
+            draw = random.Random(0)
+            return [self.seq] + [draw.randint(self.queries, self.seq) for _ in range(self.batch - 1)]
+        others = self.seq if self.lengths == "even" else max(self.seq // 256, self.queries)
+        return [self.seq] + [others] * (self.batch - 1)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keywords that the library and the reference both take."""
+        mask = {} if self.step else {"causal": self.causal}
+        return mask | {"window": (self.window - 1, 0) if self.window else (-1, -1), "softcap": self.softcap}
+
+    @property
+    def cost(self) -> costs.Cost:
+        """The fewest bytes and FLOPs that the case needs."""
+        heads = self.heads, self.kv_heads, self.dim, DTYPES[self.dtype].itemsize
+        window = self.options["window"]
+        if not self.paged:
+            formula = costs.backward_cost if self.kernel == "backward" else costs.prefill_cost
+            return formula(self.batch, self.queries, self.seq, *heads, causal=self.causal, window=window)
+        moved, flops = costs.decode_cost(
+            self.seq_lens, self.queries, *heads, KV_DTYPES[self.cache_dtype].itemsize,
+            page_size=self.page_size, token_scales=self.token_scales, window=window,
+        )  # fmt: skip
+        # New tokens are read as they came, and their cache rows are written where they would have been read.
+        new = costs.kv_bytes(self.batch * self.queries, *heads[1:]) if self.step else 0
+        unmasked = 4 * self.heads * self.dim * self.queries * sum(self.seq_lens)
+        return costs.Cost(moved + new, flops if self.causal else unmasked)
+
+    @property
+    def token_scales(self) -> bool:
+        return self.quantised and self.scales == "token"
+
+    @property
+    def kv_bytes(self) -> int:
+        """Of the K, V and per-token scales that some query sees."""
+        keys = sum(costs.visible_keys(self.queries, length, self.options["window"]) for length in self.seq_lens)
+        stored = costs.kv_bytes(keys, self.kv_heads, self.dim, KV_DTYPES[self.cache_dtype].itemsize)
+        return stored + self.token_scales * costs.scale_bytes(keys, self.kv_heads)
+
+    @property
+    def phrases(self) -> list[str]:
+        """All but the kernel, batch and seq, in words."""
+        words = [f"q_len {format_count(self.q_len)}"] if self.q_len else []
+        words += [f"heads {self.heads}/{self.kv_heads}", f"dim {self.dim}", self.dtype]
+        words += ["causal" if self.causal else "no mask"]
+        words += [f"{name} {getattr(self, name):g}" for name in ("window", "softcap") if getattr(self, name)]
+        if self.paged:
+            words += [self.cache_dtype] * self.quantised + [f"{self.scales} scales"] * self.quantised
+            words += [self.layout, f"page {self.page_size}", self.lengths]
+            words += ["rotated"] * self.rotate + ["step"] * self.step
+        return words
+
+    def __str__(self) -> str:
+        return f"{self.kernel}: batch {self.batch}, seq {format_count(self.seq)}, {', '.join(self.phrases)}"

@@ -1,0 +1,141 @@
+"""Random inputs for a case, and the calls of our kernel and of the reference on them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tileattn
+import tileattn_ref
+from tileattn.config import Choice, Config
+from tileattn.gpu import assume, gpu_of
+from tileattn.runtime import Launch, record
+from tileattn_bench.workload.case import DTYPES, KV_DTYPES, Case
+
+Call = Callable[[], Any]  # gives the output, or for backward (dq, dk, dv)
+
+FILL_ELEMENTS = 2**26  # quantised at a time, since the quantiser's fp32 temporaries are many times the cache
+FIXED_SCALES = {"fp8": 2.0**-6, "e5m2": 2.0**-13, "int8": 2.0**-5}  # unit normals then fill the type's range
+L2_MULTIPLE, MOST_COPIES = 4, 512
+
+
+class Workload:
+    """Holds q, and k and v (for `step`, the new tokens). Paged cases add `cache`, `block_table` and `seq_lens`."""
+
+    def __init__(self, case: Case, device: torch.device | str, seed: int = 0) -> None:
+        self.case, self.device = case, torch.device(device)
+        self._generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
+        self.q = self._random(case.batch, case.queries, case.heads, case.dim)
+        tokens = case.queries if case.paged else case.seq
+        self.k, self.v = (self._random(case.batch, tokens, case.kv_heads, case.dim) for _ in "kv")
+        if case.kernel == "backward":
+            self.grad = self._random(*self.q.shape)
+        if case.paged:
+            self._make_cache()
+
+    def ours(self, config: Config | None = None) -> Call:
+        """The call to measure. For backward the forward pass runs now, and the call is the backward pass alone."""
+        case = self.case
+        options = case.options | {"backward_config" if case.kernel == "backward" else "config": config}
+        if not case.paged:
+            return self.bind(functools.partial(tileattn.attention, **options), self.q, self.k, self.v)
+        operation: Callable[..., Any] = tileattn.decode_step if case.step else tileattn.paged_attention
+        new = (self.k, self.v) if case.step else ()
+        paging = self.cache, self.block_table, self.seq_lens
+        return functools.partial(operation, self.q, *new, *paging, max_seqlen_k=case.seq, **options)
+
+    def reference(self) -> Call:
+        """The same call on the naive reference, in the inputs' type."""
+        case = self.case
+        if not case.paged:
+            return self.bind(functools.partial(tileattn_ref.attention, **case.options), self.q, self.k, self.v)
+        operation: Callable[..., Tensor] = tileattn_ref.decode_step if case.step else tileattn_ref.paged_attention
+        new = (self.k, self.v) if case.step else ()
+        paging = self.cache.k, self.cache.v, self.block_table, self.seq_lens
+        form = {"k_scale": self.cache.k_scale, "v_scale": self.cache.v_scale, "rotate": case.rotate}
+        return functools.partial(operation, self.q, *new, *paging, **form, **case.options)
+
+    def bind(self, attend: Callable[..., Tensor], *qkv: Tensor) -> Call:
+        """A call of `attend`, or for backward of its gradient."""
+        if self.case.kernel != "backward":
+            return functools.partial(attend, *qkv)
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        return functools.partial(torch.autograd.grad, attend(*leaves), leaves, self.grad, retain_graph=True)
+
+    def launches(self, config: Config | None = None) -> list[Launch]:
+        """What `ours` launches on this device, with meta tensors for arguments. Runs nothing."""
+        with assume(gpu_of(self.device)), record() as launches:
+            call = Workload(self.case, "meta").ours(config)
+            launches.clear()  # backward's forward pass
+            call()
+        return launches
+
+    def choice(self, config: Config | None = None) -> Choice:
+        """The config that the case's kernel gets on this device, and its source."""
+        return next(launch.choice for launch in self.launches(config) if launch.choice)
+
+    def config(self, settings: dict[str, Any]) -> Config | None:
+        """The config that the library would choose, with `settings` changed."""
+        return dataclasses.replace(self.choice().config, **settings) if settings else None
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device, dtype=DTYPES[self.case.dtype])
+
+    def _make_cache(self) -> None:
+        case, lengths = self.case, torch.tensor(self.case.seq_lens, dtype=torch.int32)
+        page_counts = -(-lengths // case.page_size)
+        pages, shape = int(page_counts.sum()), (case.batch, int(page_counts.max()))
+        table = torch.zeros(shape, dtype=torch.int32, device="meta" if self._generator is None else "cpu")
+        if self._generator:
+            shuffled = torch.randperm(pages, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+            table[torch.arange(shape[1]) < page_counts[:, None]] = shuffled
+        self.block_table, self.seq_lens = table.to(self.device), lengths.to(self.device)
+
+        dtype = KV_DTYPES[case.cache_dtype]
+        if case.layout == "vllm":
+            k, v = self._pages(pages, dtype, 2 * case.dim).chunk(2, dim=-1)
+        else:
+            k, v = (self._pages(pages, dtype, case.dim) for _ in "kv")
+        k_scale, v_scale = self._fill(k), self._fill(v)
+        self.cache = tileattn.PagedKV(k, v, k_scale=k_scale, v_scale=v_scale, rotate=case.rotate)
+
+    def _pages(self, pages: int, dtype: torch.dtype, *row: int) -> Tensor:
+        """Empty (pages, page_size, kv_heads, *row), in the case's physical order."""
+        case, empty = self.case, functools.partial(torch.empty, dtype=dtype, device=self.device)
+        if case.layout == "nhd":
+            return empty(pages, case.page_size, case.kv_heads, *row)
+        return empty(pages, case.kv_heads, case.page_size, *row).transpose(1, 2)
+
+    def _fill(self, stored: Tensor) -> Tensor | None:
+        """Fills K or V with unit normals and gives their scales."""
+        case = self.case
+        if not case.quantised:
+            stored.normal_(generator=self._generator)
+            return None
+        if case.scales == "token":
+            scale = self._pages(len(stored), torch.float32)
+        else:
+            count = case.kv_heads if case.scales == "head" else 1
+            scale = torch.full((count,), FIXED_SCALES[case.cache_dtype], device=self.device)
+        step = max(1, FILL_ELEMENTS // stored[0].numel())
+        for first in range(0, len(stored) if self._generator else 0, step):
+            part = slice(first, first + step)
+            values = self._random(*stored[part].shape)
+            if case.scales == "token":
+                stored[part], scale[part] = tileattn_ref.quantize(values, stored.dtype)
+            else:
+                stored[part] = tileattn_ref.quantize(values, stored.dtype, scale)[0]
+        return scale
+
+
+def rotation(case: Case, device: torch.device | str) -> Sequence[Workload]:
+    """Copies of the inputs that together are several times L2, so that a call finds none of its own there."""
+    q_bytes = case.batch * case.queries * case.heads * case.dim * DTYPES[case.dtype].itemsize
+    device = torch.device(device)
+    l2_bytes = gpu_of(device).l2_bytes if device.type == "cuda" else 0
+    copies = max(1, math.ceil(L2_MULTIPLE * l2_bytes / (case.kv_bytes + q_bytes)))
+    return [Workload(case, device, seed) for seed in range(min(copies, MOST_COPIES))]
