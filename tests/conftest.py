@@ -25,6 +25,16 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("support")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a card")
+    config.addinivalue_line("markers", "interpreter: needs the interpreter")
+
+
+def pytest_runtest_setup(item):
+    if mark := item.get_closest_marker("interpreter" if ON_CUDA else "cuda"):
+        pytest.skip(f"runs only on {mark.name}")
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if ON_CUDA else torch.device("cpu")

@@ -1,0 +1,59 @@
+"""attention and varlen_attention, forward."""
+
+import pytest
+import torch
+
+import tileattn
+from support.case import DENSE, VARLEN, each, each_change
+from support.judge import assert_matches_reference, build, check
+from support.layouts import STRIDES
+
+both = each("case", {"dense": DENSE, "varlen": VARLEN})
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("lengths", [(1, 1), (1, 8), (16, 16), (17, 17), (48, 48), (5, 33), (40, 7)], ids=str)
+def test_lengths(device, lengths, causal):
+    check(DENSE.but(lengths=(lengths,), causal=causal), device)
+
+
+@pytest.mark.parametrize("lengths", [(0, 5), (5, 0), (0, 0)], ids=str)
+def test_nothing_to_attend(device, lengths):
+    check(DENSE.but(lengths=(lengths,)), device)
+
+
+def test_empty_batch(device):
+    q = torch.zeros(0, 5, 2, 16, dtype=torch.float16, device=device)
+    out, lse = tileattn.attention(q, q, q, return_lse=True)
+    assert (out.shape, lse.shape) == (q.shape, q.shape[:-1])
+
+
+@pytest.mark.parametrize("tma", [True, False])
+@pytest.mark.parametrize("block_m, block_n", [(16, 64), (64, 16), (32, 32)])
+def test_tiles(device, block_m, block_n, tma):
+    case = DENSE.but(lengths=((35, 90),), heads=2, kv_heads=1)
+    check(case.tiled(block_m=block_m, block_n=block_n, tma=tma), device)
+
+
+@both
+@pytest.mark.parametrize("strides", STRIDES)
+def test_strides(device, case, strides):
+    check(case.but(strides=strides), device)
+
+
+def test_keys_broadcast_over_the_batch_and_heads(device):
+    call = build(DENSE, device)
+    call.k, call.v = (x[:1, :, :1].expand_as(x) for x in (call.k, call.v))
+    assert_matches_reference(call.kernel(), call)
+
+
+@each_change(
+    {"lengths": ((1, 1), (16, 16), (17, 0), (0, 0), (33, 33)), "padding": 0},
+    {"lengths": ((0, 0),), "padding": 40},
+    {"lengths": ((1, 2),) * 20, "heads": 1, "kv_heads": 1},
+    {"index_dtype": torch.int64},
+    {"hint": 1},
+    {"hint": 100_000},
+)
+def test_packed_batches(device, change):
+    check(VARLEN.but(**change), device)

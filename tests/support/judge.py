@@ -1,0 +1,52 @@
+"""Runs a case through the kernels and holds it to the tolerance rule."""
+
+import torch
+
+from support.calls import DenseCall
+from support.paged import PagedCall
+from tileattn_ref import tolerance
+from tileattn_ref.tolerance import widen
+
+
+def build(case, device):
+    return (PagedCall if case.paged else DenseCall)(case, device)
+
+
+def check(case, device):
+    call, twin = build(case, device), build(case, device)
+    results = call.kernel()
+    assert_matches_reference(results, twin)
+    if case.paged:
+        assert torch.equal(call.memory(), twin.memory()), "the cache's bytes differ from the reference's"
+    if case.kv_dtype:
+        assert quantisation_error(results, call) <= quantisation_bound(case)
+    return results
+
+
+def assert_matches_reference(results, call):
+    naive, exact = call.reference(), call.reference(widen)
+    assert results.keys() == exact.keys()
+    for name, actual in results.items():
+        assert (name, actual.dtype, actual.device) == (name, naive[name].dtype, naive[name].device)
+        wide = call.case.softcap or name not in ("out", "lse")
+        factor = tolerance.WIDE_FACTOR if wide else tolerance.FACTOR
+        tolerance.assert_close(actual, naive[name], exact[name], factor, name)
+    assert not results["out"][exact["out"].eq(0).all(-1)].any(), "a row that sees no key is not exactly 0"
+
+
+def quantisation_error(results, call):
+    """Against the same tokens in a cache that is not quantised."""
+    exact = build(call.case.but(kv_dtype=None), call.device).reference(widen)["out"]
+    return tolerance.relative_error(results["out"], exact) if exact.any() else 0
+
+
+def quantisation_bound(case):
+    """The stated bound is for scores of size 1, and K's share of the error grows with them."""
+    score_size = case.sizes[0] * case.sizes[1] * (1 if case.scale is None else abs(case.scale) * case.dim**0.5)
+    return tolerance.QUANTISATION_BOUND[case.kv_dtype] * max(1, score_size)
+
+
+def assert_same_bits(results, others):
+    assert results.keys() == others.keys()
+    for name in results:
+        assert torch.equal(results[name], others[name]), f"{name} differs"

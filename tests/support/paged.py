@@ -1,0 +1,103 @@
+"""A paged case's tensors. Every slot and table entry that no query may see is poison."""
+
+import torch
+
+import tileattn
+import tileattn_ref
+from support.calls import Call
+from support.layouts import LAYOUTS, memory, poisoned, token_scales
+from tileattn_ref.cache import slots_of
+from tileattn_ref.quantizer import QMAX
+
+BAD_PAGES = (2147480000, -1)
+
+
+class PagedCall(Call):
+    def __init__(self, case, device):
+        super().__init__(case, device)
+        self.function = "decode_step" if case.call == "step" else "paged_attention"
+        self.seq_lens = self.indices(self.k_lens)
+        self.new = {}
+        if case.call == "step":
+            self.new["k"] = self.tokens("new k", self.q_lens, case.kv_heads, case.sizes[1])
+            self.new["v"] = self.tokens("new v", self.q_lens, case.kv_heads, case.sizes[2])
+        if case.packed:
+            self.options["cu_seqlens_q"] = self.starts(self.q_lens)
+        if case.rotary_dim:
+            self.options["rope"] = self._rope()
+        pages = self._deal_pages()
+        self._allocate(pages)
+        self._fill()
+
+    def _first_seen(self, q_len, k_len):
+        left = self.case.window[0]
+        return k_len if q_len == 0 else 0 if left < 0 else max(0, k_len - q_len - left)
+
+    def _deal_pages(self):
+        """Shuffled, and never page 0, which is where a clamped or masked page id would lead."""
+        size = self.case.page_size
+        spans = [(self._first_seen(q, k) // size, -(-k // size) if q else 0) for q, k in self.case.lengths]
+        count = sum(max(0, end - start) for start, end in spans) + 1
+        free = (1 + torch.randperm(count, generator=self.generator("pages"), device=self.device)).tolist()
+        columns = range(max(self.k_lens) // size + 2)
+        rows = [[free.pop() if start <= i < end else BAD_PAGES[i % 2] for i in columns] for start, end in spans]
+        self.block_table = self.indices(rows)
+        return count + 1
+
+    def _allocate(self, pages):
+        case = self.case
+        shape = pages, case.page_size, case.kv_heads, case.dim
+        self.stores = LAYOUTS[case.layout](lambda *s: poisoned(s, case.kv_dtype or case.dtype, self.device), *shape)
+        self.form = {"rotate": case.rotate}
+        if case.kv_dtype:
+            for name, store, form, size in zip("kv", self.stores, case.scales, case.sizes[1:], strict=True):
+                # Room for four to five standard deviations, and strided.
+                fixed = torch.rand(2 * case.kv_heads, generator=self.generator(name + " scale"), device=self.device)
+                fixed = (4 + fixed) * size / QMAX[case.kv_dtype]
+                forms = {"tensor": fixed[1], "head": fixed[::2]}
+                self.form[name + "_scale"] = forms[form] if form in forms else token_scales(store, case.layout)
+        if case.k_offset:
+            self.form["k_offset"] = case.k_offset * self.normal("k_offset", case.kv_heads, case.dim).sign()
+            self.form["k_offset"] *= torch.arange(case.dim, device=self.device) % 8 == 3
+            if self.new:
+                self.new["k"] += self.form["k_offset"]
+        self.cache = tileattn.PagedKV(*self.stores, **self.form)
+
+    def _fill(self):
+        case = self.case
+        for i, (q_len, k_len) in enumerate(case.lengths):
+            first = self._first_seen(q_len, k_len)
+            positions = torch.arange(first, max(first, k_len - (q_len if self.new else 0)), device=self.device)
+            k, v = self.normal(f"sequence {i}", 2, len(positions), case.kv_heads, case.dim)
+            k, v = k * case.sizes[1] + self.form.get("k_offset", 0), v * case.sizes[2]
+            slots = slots_of(self.block_table[i], positions, case.page_size)
+            tileattn_ref.append_kv(*self.stores, k.to(case.dtype), v.to(case.dtype), slots, **self.form)
+
+    def _rope(self):
+        case, count = self.case, max(self.k_lens) + 1
+        angles = 3 * self.normal("angles", count, case.rotary_dim // 2)
+        positions = None
+        if case.own_positions:
+            positions = torch.randint(count, self.q.shape[:2], generator=self.generator("turns"), device=self.device)
+            positions = positions.to(case.index_dtype)
+        return tileattn.Rope(angles.cos(), angles.sin(), case.interleaved, positions)
+
+    def memory(self):
+        """A copy of every byte in and around the cache."""
+        scales = [self.form[name] for name in ("k_scale", "v_scale") if name in self.form]
+        return torch.cat([memory(x) for x in (*self.stores, *scales)])
+
+    def arguments(self):
+        case = self.case
+        tensors = {"q": self.q, "cache": self.cache, "block_table": self.block_table, "seq_lens": self.seq_lens}
+        plan = {"config": case.config, "num_splits": case.num_splits, "batch_invariant": case.batch_invariant}
+        hints = {"max_seqlen_k": case.hint} | ({"max_seqlen_q": case.hint} if case.packed else {})
+        return tensors | self.new | self.options | plan | hints
+
+    def kernel(self, function=None, **changes):
+        with self.conditions():
+            return self.named((function or getattr(tileattn, self.function))(**self.arguments() | changes))
+
+    def reference(self, cast=lambda x: x):
+        tensors = cast(self.q), *self.new.values(), *self.stores, self.block_table, self.seq_lens
+        return self.named(getattr(tileattn_ref, self.function)(*tensors, **self.options, **self.form))
