@@ -1,0 +1,91 @@
+"""Tells observers of each load and store: which program made it, through which argument, and to which bytes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from tileattn.interpreter.view import View
+
+Kind = Literal["load", "store", "atomic"]
+
+# An observed pointer carries its argument's number above its address, where it survives any arithmetic and any cast.
+TAG_SHIFT = 54
+ADDRESS_MASK = 2**TAG_SHIFT - 1
+
+
+class Access(NamedTuple):
+    kind: Kind
+    program: int
+    view: View | None  # the argument that the pointer came from
+    width: int  # bytes an element
+    starts: np.ndarray  # runs of adjacent elements: the first address of each,
+    lengths: np.ndarray  # and its bytes
+
+    def addresses(self) -> np.ndarray:
+        """Of every element."""
+        before = np.cumsum(self.lengths) - self.lengths
+        return np.repeat(self.starts - before, self.lengths // self.width) + np.arange(
+            0, self.lengths.sum(), self.width
+        )
+
+
+class Observer(Protocol):
+    def before_access(self, access: Access) -> None: ...
+
+    def after_launch(self, memory: "Memory") -> None: ...
+
+
+observers: list[Observer] = []
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
+
+
+class Memory:
+    """The tensors of one launch, and what its programs have done to them."""
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+        self.programs = 0  # started so far
+        self.views: dict[int, View] = {}  # by tag
+        self.accesses: list[Access] = []
+
+    def pointer_to(self, tensor: torch.Tensor, name: str) -> int:
+        if not observers:
+            return tensor.data_ptr()
+        tag = len(self.views) + 1
+        self.views[tag] = View(tensor, name)
+        return tag << TAG_SHIFT | tensor.data_ptr()
+
+    def resolve(self, kind: Kind, pointers: np.ndarray, mask: np.ndarray | None, width: int) -> np.ndarray:
+        """Report an access that is about to happen, and return the real addresses."""
+        if not observers:
+            return pointers
+        live = (pointers.ravel() if mask is None or mask.all() else pointers[mask]).view(np.int64)
+        if live.size:
+            edges = np.concatenate(([0], np.flatnonzero(live[1:] - live[:-1] != width) + 1, [live.size]))
+            starts, lengths = live[edges[:-1]], (edges[1:] - edges[:-1]) * width
+            tags = (starts + 2 ** (TAG_SHIFT - 1)) >> TAG_SHIFT  # to nearest, so that a pointer below 0 keeps its tag
+            for tag in set(tags.tolist()):
+                own = tags == tag
+                starts_of_tag = starts[own] - (tag << TAG_SHIFT)
+                self._report(Access(kind, self.programs - 1, self.views.get(tag), width, starts_of_tag, lengths[own]))
+        return pointers & ADDRESS_MASK
+
+    def _report(self, access: Access) -> None:
+        for observer in observers:
+            observer.before_access(access)
+        self.accesses.append(access)
+
+    def finish(self) -> None:
+        for observer in observers:
+            observer.after_launch(self)
