@@ -1,0 +1,1 @@
+"""`tileattn inspect`: what a kernel costs on a named architecture, with no GPU."""

@@ -1,0 +1,79 @@
+"""Compile the real launch for each shape, architecture and config asked for, and show what it costs."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tileattn import files
+from tileattn_bench.inspect import selection, tables
+from tileattn_bench.inspect.compiler import Variant, compile_variant
+from tileattn_bench.inspect.workers import Failure, Workers
+from tileattn_bench.output import print_json
+from tileattn_bench.workload import parse_grid
+from tileattn_bench.workload.options import MOST_CONFIGS
+
+COMPILE_SECONDS = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selection.add_selection_arguments(parser, without_config="none")
+    parser.add_argument(
+        "--arch",
+        type=selection.parse_arch,
+        nargs="+",
+        default=[selection.DEFAULT_GPU],
+        help=f"{selection.ARCH_NAMES} (default: sm_{selection.DEFAULT_GPU.arch})",
+    )
+    parser.add_argument("--dump", type=Path, metavar="DIR", help="keep the IR, PTX, SASS and cubin there")
+
+
+def run(args: argparse.Namespace) -> int:
+    sources = _variants(args)
+    if args.dump:
+        args.dump.mkdir(parents=True, exist_ok=True)
+    with Workers(args.jobs, COMPILE_SECONDS) as workers:
+        arriving = workers.map(compile_variant, sources)
+        outcomes = dict(tqdm(arriving, "compiling", len(sources), leave=False, unit="config", disable=None))
+    results = [tables.Result(variant, source, outcomes[variant]) for variant, source in sources.items()]
+    if args.json:
+        print_json({"versions": files.library_versions(), "results": [_as_json(result) for result in results]})
+    else:
+        tables.show(results)
+    if not any(result.usable for result in results):
+        raise ValueError(results[0].flag if len(results) == 1 else f"no config can run; the first: {results[0].flag}")
+    return 0
+
+
+def _variants(args: argparse.Namespace) -> dict[Variant, str]:
+    """Each with the source of its config."""
+    cases, grid = selection.selected_cases(args), parse_grid(args.config, args.kernel)
+    if (count := len(args.arch) * len(cases) * len(grid)) > MOST_CONFIGS:
+        raise ValueError(f"architectures, shapes and configs may span at most {MOST_CONFIGS:,} kernels, got {count:,}")
+    sources = {}
+    for gpu in args.arch:
+        for case in cases:
+            choice = selection.library_choice(case, gpu)
+            for settings in grid:
+                variant = Variant(case, gpu, dataclasses.replace(choice.config, **settings))
+                sources[variant] = "explicit" if settings else choice.source
+    if not args.dump:
+        return sources
+    labels = tables.labels(list(sources))
+    folders = [args.dump / ",".join(f"{name}={value}" for name, value in label.items()) for label in labels]
+    return {variant._replace(dump=folder): sources[variant] for variant, folder in zip(sources, folders, strict=True)}
+
+
+def _as_json(result: tables.Result) -> dict[str, Any]:
+    case, gpu, config, dump = result.variant
+    return {
+        "case": dataclasses.asdict(case),
+        "arch": gpu.arch,
+        "config": dataclasses.asdict(config),
+        "source": result.source,
+        "error": result.outcome.reason if isinstance(result.outcome, Failure) else None,
+        "kernels": [dataclasses.asdict(kernel) | {"flag": kernel.flag} for kernel in result.kernels],
+        "dump": dump and str(dump),
+    }

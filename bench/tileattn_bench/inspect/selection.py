@@ -1,0 +1,71 @@
+"""The options that inspect and tune share, and the cases and configs that they select."""
+
+import argparse
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tileattn.config import CONFIG_TYPES, Choice
+from tileattn.gpu import ARCHITECTURES, Gpu, assume
+from tileattn_bench.inspect.workers import CORES
+from tileattn_bench.units import UnitError, parse_count
+from tileattn_bench.workload import KERNELS, Case, Workload, add_case_arguments
+from tileattn_bench.workload.options import given_fields
+
+LISTS = ("batch", "seq", "q_len", "dim", "dtype", "kv_dtype", "page_size", "layout")
+SHAPES = {
+    "prefill": {"batch": 2, "seq": 8192},
+    "backward": {"batch": 2, "seq": 8192},
+    "decode": {"batch": 32, "seq": 8192},
+}
+DEFAULT_GPU = ARCHITECTURES[90]
+ARCH_NAMES = ", ".join(f"sm_{arch}" for arch in ARCHITECTURES)
+MOST_CASES = 1000
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser, without_config: str) -> None:
+    parser.add_argument("kernel", choices=KERNELS)
+    parser.add_argument(
+        "--config",
+        default="",
+        metavar="SETTINGS",
+        help=f"changes to the library's config; several values make a grid, as in block_n=64,128,num_warps=8 "
+        f"(default: {without_config})",
+    )
+    parser.add_argument(
+        "--jobs", type=parse_count, default=min(CORES, 16), metavar="N", help="compilers at once (default: %(default)s)"
+    )
+    add_case_arguments(parser, several=LISTS)
+
+
+def parse_arch(text: str) -> Gpu:
+    for arch, gpu in ARCHITECTURES.items():
+        if text.lower() in (f"{arch}", f"sm{arch}", f"sm_{arch}", f"sm_{arch}a"):
+            return gpu
+    raise UnitError(f"expected one of {ARCH_NAMES}, got {text!r}")
+
+
+def selected_cases(args: argparse.Namespace) -> list[Case]:
+    """Every combination of the values given."""
+    axes = {name: values if name in LISTS else [values] for name, values in given_fields(args).items()}
+    if (count := math.prod(map(len, axes.values()))) > MOST_CASES:
+        raise ValueError(f"the shape options may span at most {MOST_CASES:,} shapes, got {count:,}")
+    fields = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    return list(dict.fromkeys(Case(kernel=args.kernel, **(SHAPES[args.kernel] | each)) for each in fields))
+
+
+def library_choice(case: Case, gpu: Gpu) -> Choice:
+    with assume(gpu):
+        choice = Workload(case, "meta").choice()
+    if not isinstance(choice.config, CONFIG_TYPES[case.kernel]):
+        raise ValueError(
+            f"with q_len {case.queries}, the library runs the {choice.bucket.kernel} kernel and not {case.kernel}; "
+            f"name that kernel with --kv-dtype {case.cache_dtype} --q-len {case.queries}, or change --q-len"
+        )
+    return choice
+
+
+def differing(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys whose value is not the same in every row."""
+    return [key for key in rows[0] if len({row[key] for row in rows}) > 1]

@@ -1,0 +1,109 @@
+"""What inspect prints: everything about one config, or a row for each of several."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import triton
+
+from tileattn.gpu import KIB
+from tileattn_bench.inspect.compiler import Kernel, Loop, Variant
+from tileattn_bench.inspect.selection import differing
+from tileattn_bench.inspect.workers import Failure
+from tileattn_bench.output import print_table
+from tileattn_bench.workload import format_config
+
+
+class Result(NamedTuple):
+    variant: Variant
+    source: str
+    outcome: list[Kernel] | Failure
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [] if isinstance(self.outcome, Failure) else self.outcome
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.kernels) and all(kernel.blocks_per_sm for kernel in self.kernels)
+
+    @property
+    def flag(self) -> str:
+        if isinstance(self.outcome, Failure):
+            return f"does not compile: {self.outcome.reason}"
+        return "; ".join(f"{kernel.name} {kernel.flag}" for kernel in self.kernels if kernel.flag)
+
+
+def labels(variants: list[Variant]) -> list[dict[str, Any]]:
+    """What sets each apart from the others."""
+    rows = [
+        {"arch": f"sm_{gpu.arch}", **dataclasses.asdict(case), **dataclasses.asdict(config)}
+        for case, gpu, config, _ in variants
+    ]
+    keys = differing(rows)
+    return [{key: row[key] for key in keys} for row in rows]
+
+
+def show(results: list[Result]) -> None:
+    (case, gpu, config, _), source, _ = results[0]
+    title = (
+        f"{case}\n{format_config(config)} ({source})\n"
+        f"sm_{gpu.arch} ({gpu.sm_count} SMs, {gpu.shared_bytes // KIB} KiB of shared memory a block), "
+        f"Triton {triton.__version__}\n"
+    )
+    if len(results) > 1:
+        _show_grid(results, f"The first row is\n{title}")
+    elif results[0].kernels:
+        _show_one(results[0], title)
+
+
+def _show_one(result: Result, title: str) -> None:
+    print_table([_resources(kernel) for kernel in result.kernels], title=title)
+    loops = [
+        {"kernel": kernel.name, "loop": "edge" if position else "inner", "instructions": loop.instructions}
+        | _cost(loop)
+        | {"spills": loop.spills, "loads": _counts(loop.loads), "matrix": _counts(loop.matrix)}
+        for kernel in result.kernels
+        for position, loop in enumerate(kernel.loops)
+    ]
+    print_table(loops, notes=[result.flag or "Fits, with no spills."])
+
+
+def _show_grid(results: list[Result], title: str) -> None:
+    rows, failures = [], []
+    for result, label in zip(results, labels([result.variant for result in results]), strict=True):
+        if not result.kernels:
+            failures.append(f"[{len(failures) + 1}] {result.flag}")
+            rows.append(label | {"flag": f"does not compile [{len(failures)}]"})
+        for kernel in (kernel for kernel in result.kernels if kernel.tiled):
+            row = label | _resources(kernel)
+            if result.variant.case.kernel != "backward":  # the only one with two
+                del row["kernel"]
+            del row["programs"], row["limited by"]
+            if kernel.loops:
+                row |= _cost(kernel.loops[0]) | {"loads": _counts(kernel.loops[0].loads)}
+            rows.append(row | {"flag": kernel.flag})
+    columns = sorted(dict.fromkeys(key for row in rows for key in row), key="flag".__eq__)
+    print_table([{key: row.get(key) for key in columns} for row in rows], title=title, notes=failures)
+
+
+def _resources(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "kernel": kernel.name,
+        "registers": kernel.registers,
+        "spills": kernel.spills,
+        "shared KiB": f"{kernel.shared_bytes / KIB:.1f}",
+        "blocks/SM": kernel.blocks_per_sm,
+        "limited by": kernel.limited_by,
+        "programs": kernel.programs,
+        "waves": kernel.waves and f"{kernel.waves:,.2f}",
+        "last wave": kernel.last_wave and f"{kernel.last_wave:.0%}",
+    }
+
+
+def _cost(loop: Loop) -> dict[str, Any]:
+    cost = {"per KiB": f"{loop.per_kib:.1f}"} if loop.per_kib else {"per matrix": f"{loop.per_matrix:.1f}"}
+    return cost | {"buffers": loop.buffers}
+
+
+def _counts(histogram: dict[str, int]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in histogram.items())
