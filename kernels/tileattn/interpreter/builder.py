@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton._C.libtriton import interpreter as native
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tileattn.interpreter import ptx
 from tileattn.interpreter.floats import HELD_AS_BITS, NUMPY_TYPES, decode, encode, encode_towards_zero
-from tileattn.interpreter.memory import Kind, Memory
+from tileattn.interpreter.memory import ADDRESS_MASK, Kind, Memory, address_space
 
 
 def values_of(handle: TensorHandle) -> np.ndarray:
@@ -50,10 +49,13 @@ class Builder(InterpreterBuilder):
         return handle_of(op(values_of(operand)), operand.dtype)
 
     def binary_op(self, lhs: TensorHandle, rhs: TensorHandle, op: Callable[..., np.ndarray]) -> TensorHandle:
-        if lhs.data.dtype == bool:  # a one-bit integer, which wraps
+        if lhs.dtype.name == "int1":  # an integer that wraps, not a truth value
             return handle_of(op(lhs.data.astype(np.uint8), rhs.data.astype(np.uint8)) & 1, tl.int1)
-        result = op(values_of(lhs), values_of(rhs))
-        return handle_of(result, tl.int1 if result.dtype == bool else lhs.dtype)
+        as_bits = lhs.dtype.name in HELD_AS_BITS
+        result = op(values_of(lhs), values_of(rhs)) if as_bits else op(lhs.data, rhs.data)
+        if result.dtype.kind == "b":
+            return TensorHandle(result, tl.int1)
+        return handle_of(result, lhs.dtype) if as_bits else TensorHandle(result, lhs.dtype)
 
     def create_minnumf(self, lhs: TensorHandle, rhs: TensorHandle) -> TensorHandle:
         return self.binary_op(lhs, rhs, np.fmin)
@@ -86,26 +88,43 @@ class Builder(InterpreterBuilder):
         if not condition:
             raise AssertionError("tl.assume was given a false condition")
 
-    def _addresses(self, kind: Kind, pointers: TensorHandle, mask: TensorHandle | None) -> np.ndarray:
-        width = NUMPY_TYPES[pointers.get_element_ty().name].itemsize
-        return self.memory.resolve(kind, pointers.data, None if mask is None else np.asarray(mask.data), width)
+    def create_fold(self, x: TensorHandle, ufunc: np.ufunc, axis: int | None, shape: tuple[int, ...]) -> TensorHandle:
+        values = values_of(x)
+        return handle_of(ufunc.reduce(values, axis, values.dtype, keepdims=True).reshape(shape), x.dtype)
+
+    def create_expand_dims(self, x: TensorHandle, axis: int) -> TensorHandle:
+        return TensorHandle(x.data[(slice(None),) * axis + (None,)], x.dtype)
+
+    def _locate(self, kind: Kind, pointers: TensorHandle, mask: TensorHandle | None) -> tuple[np.ndarray, Any, Any]:
+        """All memory as an array, an index of the lanes that are on, and their addresses as an index of that array."""
+        dtype = NUMPY_TYPES[pointers.get_element_ty().name]
+        on = None if mask is None else np.asarray(mask.data)  # Triton 3.6's descriptors pass a bare array
+        lanes = ... if on is None or on.all() else on
+        return address_space(dtype), lanes, self.memory.resolve(kind, pointers.data[lanes], dtype.itemsize)
+
+    def create_load(self, pointers: TensorHandle, *_: Any) -> TensorHandle:
+        return self.create_masked_load(pointers, None, None)
 
     def create_masked_load(
-        self, pointers: TensorHandle, mask: TensorHandle, other: TensorHandle | None, *_: Any, **__: Any
+        self, pointers: TensorHandle, mask: TensorHandle | None, other: TensorHandle | None, *_: Any, **__: Any
     ) -> TensorHandle:
-        dtype = pointers.get_element_ty()
-        fill = np.zeros(pointers.data.shape, NUMPY_TYPES[dtype.name]) if other is None else other.data
-        addresses = self._addresses("load", pointers, mask)
-        return TensorHandle(native.load(addresses, mask.data, fill, NUMPY_TYPES[dtype.name]), dtype)
+        space, lanes, addresses = self._locate("load", pointers, mask)
+        values = np.zeros(pointers.data.shape, space.dtype) if other is None else other.data.astype(space.dtype)
+        values[lanes] = space[addresses]
+        return TensorHandle(values, pointers.get_element_ty())
 
     def create_masked_store(self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *_: Any) -> None:
-        native.store(self._addresses("store", pointers, mask), np.ascontiguousarray(value.data), mask.data)
+        space, lanes, addresses = self._locate("store", pointers, mask)
+        space[addresses] = value.data[lanes]
+
+    def _atomic(self, pointers: TensorHandle, mask: TensorHandle | None) -> TensorHandle:
+        self._locate("atomic", pointers, mask)
+        return TensorHandle(pointers.data & ADDRESS_MASK, pointers.dtype)
 
     def create_atomic_cas(self, pointers: TensorHandle, *rest: Any) -> TensorHandle:
-        return super().create_atomic_cas(TensorHandle(self._addresses("atomic", pointers, None), pointers.dtype), *rest)
+        return super().create_atomic_cas(self._atomic(pointers, None), *rest)
 
     def create_atomic_rmw(
         self, op: Any, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any
     ) -> TensorHandle:
-        addresses = TensorHandle(self._addresses("atomic", pointers, mask), pointers.dtype)
-        return super().create_atomic_rmw(op, addresses, value, mask, *rest)
+        return super().create_atomic_rmw(op, self._atomic(pointers, mask), value, mask, *rest)

@@ -11,11 +11,15 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
-from tileattn.interpreter.builder import handle_of, values_of
+from tileattn.interpreter import replay
 from tileattn.interpreter.rewrite import loop_range, rewritten
 
 _MISSING = object()
-_OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne".split()
+_UFUNCS = {
+    tl.standard._sum_combine.fn: "add",
+    tl.standard._elementwise_max.fn: "fmax",
+    tl.standard._elementwise_min.fn: "fmin",
+}
 
 
 def _multiple_of(x: Any, divisors: Any) -> Any:
@@ -31,18 +35,17 @@ def _multiple_of(x: Any, divisors: Any) -> Any:
     return x
 
 
-def _fold(ufunc: np.ufunc, x: tl.tensor, axis: int | None, keep_dims: bool) -> tl.tensor:
-    values = values_of(x.handle)
-    result = np.asarray(ufunc.reduce(values, axis, values.dtype, keepdims=keep_dims))
-    dtype = tl.block_type(x.dtype, list(result.shape)) if result.shape else x.dtype
-    return tl.tensor(handle_of(np.atleast_1d(result), x.dtype), dtype)
+@functools.partial(replay.bind, "fold")
+def _fold(x: tl.tensor, ufunc: str, axis: int | None, keep_dims: bool, _semantic: Any) -> tl.tensor:
+    shape = x.handle.data.any(axis, keepdims=keep_dims).shape
+    handle = _semantic.builder.create_fold(x.handle, getattr(np, ufunc), axis, shape or (1,))
+    return tl.tensor(handle, tl.block_type(x.dtype, list(shape)) if shape else x.dtype)
 
 
-def _reduce(x: Any, axis: Any, combine: Any, keep_dims: bool = False, **_: Any) -> Any:
-    ufuncs = {"_sum_combine": np.add, "_elementwise_max": np.fmax, "_elementwise_min": np.fmin}
-    if combine.fn.__module__ == tl.standard.__name__ and combine.__name__ in ufuncs:
-        return _fold(ufuncs[combine.__name__], x, tl.core._unwrap_if_constexpr(axis), bool(keep_dims))
-    return stock.ReduceOps(axis, combine, keep_dims).apply(x)
+def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False, **_: Any) -> Any:
+    if combine_fn.fn in _UFUNCS:
+        return _fold(input, _UFUNCS[combine_fn.fn], tl.core._unwrap_if_constexpr(axis), bool(keep_dims))
+    return stock.ReduceOps(axis, combine_fn, keep_dims).apply(input)
 
 
 def _yielding_to_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,11 +55,13 @@ def _yielding_to_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _mends() -> Iterator[tuple[Any, str, Any]]:
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
+    yield tl.tensor, "T", property(lambda self: tl.permute(self, 1, 0))
+    yield stock.TensorHandle, "__post_init__", lambda self: None  # a slow check on the builder itself
     for module in (tl, tl.core):
         yield module, "range", loop_range
         yield module, "multiple_of", _multiple_of
         yield module, "reduce", _reduce
-    for name in (f"__{operator}__" for operator in _OPERATORS):
+    for name in replay.OPERATORS:
         yield tl.constexpr, name, _yielding_to_tensors(getattr(tl.constexpr, name))
     # Triton's own library is made of JITFunctions if it was imported before TRITON_INTERPRET was set.
     yield JITFunction, "__call__", call
@@ -73,6 +78,7 @@ def call(function: Any, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def _patches() -> list[tuple[Any, str, Any]]:
     """Triton's own patches, which it would work out again at every call of a device function, and then ours."""
+    stock._patch_attr = lambda owner, name, builtin, _, scope: scope.set_attr(owner, name, replay.bind(name, builtin))
     scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     patches = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}
     scope.restore()

@@ -1,7 +1,9 @@
 """Tells observers of each load and store: which program made it, through which argument, and to which bytes."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +16,13 @@ Kind = Literal["load", "store", "atomic"]
 # An observed pointer carries its argument's number above its address, where it survives any arithmetic and any cast.
 TAG_SHIFT = 54
 ADDRESS_MASK = 2**TAG_SHIFT - 1
+
+
+@functools.cache
+def address_space(dtype: np.dtype) -> np.ndarray:
+    """Element i is the value at address i + 1, since NumPy refuses a null pointer. Indexing beats Triton's own loop."""
+    interface = {"version": 3, "data": (1, False), "typestr": dtype.str, "shape": (ADDRESS_MASK,), "strides": (1,)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class Access(NamedTuple):
@@ -66,20 +75,19 @@ class Memory:
         self.views[tag] = View(tensor, name)
         return tag << TAG_SHIFT | tensor.data_ptr()
 
-    def resolve(self, kind: Kind, pointers: np.ndarray, mask: np.ndarray | None, width: int) -> np.ndarray:
-        """Report an access that is about to happen, and return the real addresses."""
-        if not observers:
-            return pointers
-        live = (pointers.ravel() if mask is None or mask.all() else pointers[mask]).view(np.int64)
-        if live.size:
-            edges = np.concatenate(([0], np.flatnonzero(live[1:] - live[:-1] != width) + 1, [live.size]))
-            starts, lengths = live[edges[:-1]], (edges[1:] - edges[:-1]) * width
+    def resolve(self, kind: Kind, pointers: np.ndarray, width: int) -> np.ndarray:
+        """Report an access that is about to happen, and return its index into `address_space`."""
+        pointers = pointers.view(np.int64)
+        if observers and pointers.size:
+            flat = pointers.ravel()
+            edges = np.concatenate(([0], (flat[1:] - flat[:-1] != width).nonzero()[0] + 1, [flat.size]))
+            starts, lengths = flat[edges[:-1]], (edges[1:] - edges[:-1]) * width
             tags = (starts + 2 ** (TAG_SHIFT - 1)) >> TAG_SHIFT  # to nearest, so that a pointer below 0 keeps its tag
             for tag in set(tags.tolist()):
                 own = tags == tag
-                starts_of_tag = starts[own] - (tag << TAG_SHIFT)
-                self._report(Access(kind, self.programs - 1, self.views.get(tag), width, starts_of_tag, lengths[own]))
-        return pointers & ADDRESS_MASK
+                untagged = starts[own] - (tag << TAG_SHIFT)
+                self._report(Access(kind, self.programs - 1, self.views.get(tag), width, untagged, lengths[own]))
+        return (pointers - 1) & ADDRESS_MASK
 
     def _report(self, access: Access) -> None:
         for observer in observers:

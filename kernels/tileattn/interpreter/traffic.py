@@ -58,7 +58,8 @@ def _bytes_within(access: Access, views: list[View]) -> int:
     near = [view for view in views if access.view is None or view.meets(access.view)]
     if views and not near:
         return 0
-    addresses = np.unique(access.addresses())
+    addresses = np.sort(access.addresses())
+    addresses = addresses[np.diff(addresses, prepend=-1) != 0]  # np.unique hashes, which is several times slower
     if views:
         addresses = addresses[np.any([view.holds(addresses, access.width) for view in near], axis=0)]
     return addresses.size * access.width
