@@ -3,7 +3,6 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from tileattn.config import Config
 from tileattn.gpu import KIB, Gpu, assume
-from tileattn.runtime import Launch, record
+from tileattn.runtime import Launch
 from tileattn_bench.inspect import occupancy, pipeline, sass
 from tileattn_bench.workload import KV_DTYPES, Case, Workload
 
@@ -84,25 +83,17 @@ class TargetOnlyDriver:
         return 0
 
 
-def launches_of(bind: Callable[[], Callable[[], object]], gpu: Gpu) -> list[Launch]:
-    """What the call that `bind` prepares on meta tensors would launch on `gpu`. From here on, Triton compiles for it."""
-    triton.runtime.driver.set_active(TargetOnlyDriver(gpu.arch))
-    with assume(gpu):
-        call = bind()
-        with record() as launches:
-            call()
-    return launches
-
-
 def compile_variant(variant: Variant) -> list[Kernel]:
     case, gpu, config, dump = variant
-    launches = launches_of(lambda: Workload(case, "meta").ours(config), gpu)
+    with assume(gpu):
+        launches = Workload(case, "meta").launches(config)
     token_bytes = 2 * case.dim * KV_DTYPES[case.cache_dtype].itemsize if case.kernel == "decode" else None
     return [examine(launch, gpu, token_bytes, dump) for launch in launches]
 
 
 def examine(launch: Launch, gpu: Gpu, token_bytes: int | None = None, dump: Path | None = None) -> Kernel:
-    """`token_bytes` is the size of one head's key and value."""
+    """From here on, this process compiles for `gpu`. `token_bytes` is the size of one head's key and value."""
+    triton.runtime.driver.set_active(TargetOnlyDriver(gpu.arch))
     compiled, name = launch.compile(), launch.kernel.__name__
     listing, usage = _disassemble(compiled.asm["cubin"])
     if dump:
