@@ -1,0 +1,1 @@
+"""The Triton kernels and the helpers they share. docs/kernels.md is the guide."""

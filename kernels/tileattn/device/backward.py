@@ -1,0 +1,145 @@
+"""Gradients, with the weights rebuilt from the LSE. One kernel owns dq and one dk and dv, so nothing is atomic."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tileattn.device.attend import Queries
+from tileattn.device.keys import Keys, load_keys
+from tileattn.device.order import my_tile
+from tileattn.device.scores import LOG2E, Scoring, head_values, score_factor, scores, visible
+from tileattn.device.sequences import SIZES, Batch, Index, query_rows, sequence
+from tileattn.device.spec import tiled_name
+from tileattn.device.tiles import key_span, query_span, tile_count, tile_start, within
+from tileattn.device.views import View, at, load_rows, load_tile, load_values, store_rows
+
+
+class Gradients(NamedTuple):
+    d_out: View
+    d_lse: View  # or None
+    dq: View
+    dk: View
+    dv: View
+    # What the first kernel leaves for the second, with consecutive tokens side by side:
+    top: View  # the LSE in log2 units
+    delta: View  # the weighted mean of a row's dp
+
+
+@triton.jit
+def weights_and_gradient(
+    qk: tl.tensor,
+    dp: tl.tensor,
+    top: tl.tensor,
+    delta: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    k_len: tl.tensor,
+    slope: tl.tensor,
+    scoring: Scoring,
+    edge: tl.constexpr,
+    S: tl.constexpr,
+) -> tuple:
+    """The softmax's weights, and the gradient of the scaled q·k. Either axis may be the queries'."""
+    x, derivative = scores(qk * score_factor(scoring, S), query, key, slope, scoring, S)
+    p = tl.exp2(x - top)
+    if edge:
+        p = tl.where(visible(query, key, k_len, scoring, S), p, 0.0)
+    return p, p * (dp - delta) * derivative
+
+
+@triton.jit(do_not_specialize=[*SIZES, "section"], repr=tiled_name("dq_kernel"))
+def dq_kernel(
+    queries: Queries,
+    keys: Keys,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
+    grads: Gradients,
+    scoring: Scoring,
+    index: Index,
+    size: int,
+    q_size: int,
+    k_size: int,
+    table_stride: int,
+    section: int,
+    S: tl.constexpr,
+) -> None:
+    batch = Batch(index, size, q_size, k_size, table_stride)
+    id, kv_head, first = my_tile(batch, index.cu_q, q_size, section, S.group, True, S)
+    seq = sequence(batch, id)
+    if first >= seq.q_len * S.group:
+        return
+    rows = query_rows(batch, seq, kv_head, first + tl.arange(0, S.block_m), S)
+    q = load_rows(at(queries.q, id, rows.token, rows.head), rows.attends, S)
+    d_out = load_rows(at(grads.d_out, id, rows.token, rows.head), rows.attends, S)
+    out = load_rows(at(queries.out, id, rows.token, rows.head), rows.attends, S)
+    top = load_values(at(queries.lse, id, rows.token, rows.head), rows.attends) * LOG2E
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    if grads.d_lse is not None:
+        delta -= load_values(at(grads.d_lse, id, rows.token, rows.head), rows.attends)
+    delta = tl.where(top == -float("inf"), 0.0, delta)
+    tl.store(at(grads.top, id, rows.token, rows.head), top, rows.exists)
+    tl.store(at(grads.delta, id, rows.token, rows.head), delta, rows.exists)
+
+    slope = head_values(scoring.slopes, id, rows.head, rows.attends)[:, None]
+    span = key_span(seq, first, first + S.block_m, scoring, S)
+    dq = tl.zeros([S.block_m, S.block_d], tl.float32)
+    for edge in tl.static_range(2):
+        for step in range(tile_count(span, edge)):
+            start = tile_start(span, step, edge, S)
+            tile = load_keys(keys, (k_tma, v_tma), batch, seq, kv_head, span, start, edge, S)
+            qk = tl.dot(q, tile.k[0].T, input_precision="ieee")  # (queries, keys)
+            dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
+            query, key = rows.position[:, None], start + tl.arange(0, S.block_n)[None, :]
+            _, ds = weights_and_gradient(qk, dp, top[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S)
+            dq = tl.dot(ds.to(q.dtype), tile.k[0], dq, input_precision="ieee")
+    store_rows(at(grads.dq, id, rows.token, rows.head), dq * scoring.scale, rows.exists, S)
+
+
+@triton.jit(do_not_specialize=[*SIZES, "section"], repr=tiled_name("dkdv_kernel"))
+def dkdv_kernel(
+    queries: Queries,
+    keys: Keys,
+    q_tma: tl.tensor,
+    d_out_tma: tl.tensor,
+    grads: Gradients,
+    scoring: Scoring,
+    index: Index,
+    size: int,
+    q_size: int,
+    k_size: int,
+    table_stride: int,
+    section: int,
+    S: tl.constexpr,
+) -> None:
+    batch = Batch(index, size, q_size, k_size, table_stride)
+    id, kv_head, first = my_tile(batch, index.cu_k, k_size, section, 1, False, S)
+    seq = sequence(batch, id)
+    if first >= seq.k_len:
+        return
+    key = first + tl.arange(0, S.block_m)
+    token, exists = seq.k_start + key, key < seq.k_len
+    k = load_rows(at(keys.k, id, token, kv_head), exists, S)
+    v = load_rows(at(keys.v, id, token, kv_head), exists, S)
+
+    span = query_span(seq, first, first + S.block_m, scoring, S)
+    dk, dv = tl.zeros([S.block_m, S.block_d], tl.float32), tl.zeros([S.block_m, S.block_d], tl.float32)
+    for edge in tl.static_range(2):
+        for step in range(tl.where(id < size, tile_count(span, edge) * S.group, 0)):
+            start, head = tile_start(span, step // S.group, edge, S), kv_head * S.group + step % S.group
+            query = start + tl.arange(0, S.block_n)
+            mask = within(span, query) if edge else None
+            q = load_tile(queries.q, q_tma, id, seq.q_start + start, head, mask, S)
+            d_out = load_tile(grads.d_out, d_out_tma, id, seq.q_start + start, head, mask, S)
+            top = load_values(at(grads.top, id, seq.q_start + query, head), mask)[None, :]
+            delta = load_values(at(grads.delta, id, seq.q_start + query, head), mask)[None, :]
+            if edge:
+                top = tl.where(mask[None, :], top, float("inf"))
+            qk = tl.dot(k, q.T, input_precision="ieee")  # (keys, queries)
+            dp = tl.dot(v, d_out.T, input_precision="ieee")
+            position, slope = query[None, :] + (seq.k_len - seq.q_len), head_values(scoring.slopes, id, head, True)
+            p, ds = weights_and_gradient(qk, dp, top, delta, position, key[:, None], seq.k_len, slope, scoring, edge, S)
+            dv = tl.dot(p.to(v.dtype), d_out, dv, input_precision="ieee")
+            dk = tl.dot(ds.to(k.dtype), q, dk, input_precision="ieee")
+    store_rows(at(grads.dk, id, token, kv_head), dk * scoring.scale, exists, S)
+    store_rows(at(grads.dv, id, token, kv_head), dv, exists, S)

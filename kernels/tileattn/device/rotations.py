@@ -1,0 +1,55 @@
+"""Hadamard and rotary rotations of the head dimension, in the reference's order of operations."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tileattn.device.views import View, at
+
+
+class Rotary(NamedTuple):
+    cos: View  # (positions, pairs), with the pairs on the head axis
+    sin: View
+    positions: View  # (batch, q_len), or None
+    length: int  # of cos and sin
+
+
+@triton.jit
+def butterfly(x: tl.tensor, distance: tl.constexpr) -> tl.tensor:
+    a, b = x.reshape(x.shape[0], x.shape[1] // (2 * distance), 2, distance).permute(0, 1, 3, 2).split()
+    return tl.join(a + b, a - b).permute(0, 1, 3, 2).reshape(x.shape)
+
+
+@triton.jit
+def hadamard(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Its own inverse. The blocks are the largest power of two that divides the dim."""
+    block: tl.constexpr = S.dim & -S.dim
+    for stage in tl.static_range(8):
+        if 2**stage < block:
+            x = butterfly(x, 2**stage)
+    return x * block**-0.5
+
+
+@triton.jit
+def rotary_embedding(
+    x: tl.tensor,
+    rope: Rotary,
+    position: tl.tensor,
+    pairs: tl.constexpr,
+    interleaved: tl.constexpr,
+) -> tl.tensor:
+    """x is (heads, block_d), of one token. Channels past the pairs go through unchanged."""
+    channel = tl.arange(0, x.shape[1])
+    turns = channel < 2 * pairs
+    if interleaved:
+        pair, second, partner = channel // 2, channel % 2 == 1, channel ^ 1
+    else:
+        pair, second, partner = channel % pairs, channel >= pairs, (channel + pairs) % (2 * pairs)
+    position = tl.minimum(tl.maximum(position, 0), rope.length - 1)
+    cos = tl.load(at(rope.cos, 0, position, pair), turns).to(tl.float32)
+    sin = tl.load(at(rope.sin, 0, position, pair), turns).to(tl.float32)
+    wide = x.to(tl.float32)
+    other = tl.gather(wide, tl.broadcast_to(partner[None, :], x.shape), 1) * sin[None, :]
+    turned = tl.where(second[None, :], wide * cos[None, :] + other, wide * cos[None, :] - other)
+    return tl.where(turns[None, :], turned.to(x.dtype), x)
