@@ -14,7 +14,7 @@ def _cell(value: object) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        return f"{value:,.0f}" if abs(value) >= 99.95 or not value else f"{value:#.3g}"
     return "-" if value is None else " ".join(str(value).split())
 
 

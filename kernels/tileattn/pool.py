@@ -38,9 +38,7 @@ class PagePool:
         sizes = {(cache.num_pages, cache.page_size) for cache in self.caches}
         if len(sizes) != 1:
             raise ValueError(f"caches must be one or more PagedKV of one (num_pages, page_size), got {sorted(sizes)}")
-        self.num_pages, self.page_size = sizes.pop()
-        self._holders: Counter[int] = Counter()  # of each used page
-        self._free = list(reversed(range(self.num_pages)))
+        self._make_pages(*sizes.pop(), self.caches[0].device)
         self._make_rows(max_seqs, max_seq_len)
 
     @property
@@ -50,6 +48,8 @@ class PagePool:
 
     def grow(self, counts: Mapping[int, int]) -> torch.Tensor:
         """Lengthen each sequence by its count, all or none, and return the new tokens' slots in that order."""
+        if not isinstance(counts, Mapping):
+            raise TypeError(f"counts must map sequences to their numbers of new tokens, got {type(counts).__name__}")
         counts = {self._row(seq): _within("a count", count, 0, None) for seq, count in counts.items()}
         counts = {seq: count for seq, count in counts.items() if count}
         for seq, count in counts.items():
@@ -72,7 +72,7 @@ class PagePool:
             changed[seq] = start // size
         self._copy_pages(copies)
         self._publish(changed)
-        return self._upload(slots)
+        return upload(slots, self._device)
 
     def truncate(self, seq: int, length: int) -> None:
         """Keep the first `length` tokens, as after rejecting a draft."""
@@ -116,12 +116,17 @@ class PagePool:
         wasted = len(filled) * self.page_size - filled.total()
         return Usage(len(filled), len(self._free), shared, sum(self._lengths), wasted)
 
+    def _make_pages(self, num_pages: int, page_size: int, device: torch.device) -> None:
+        self.num_pages, self.page_size, self._device = num_pages, page_size, device
+        self._holders: Counter[int] = Counter()  # of each used page
+        self._free = list(reversed(range(num_pages)))
+
     def _make_rows(self, max_seqs: int, max_seq_len: int) -> None:
         self.max_seqs = _within("max_seqs", max_seqs, 1, 2**24)
         self.max_seq_len = _within("max_seq_len", max_seq_len, 1, 2**31 - 1)
         width = min(self._pages_for(self.max_seq_len), self.num_pages)
         _within("the table's size, max_seqs times pages a sequence,", self.max_seqs * width, 0, MAX_TABLE_ENTRIES)
-        self.block_table = torch.zeros(self.max_seqs, width, dtype=torch.int32, device=self.caches[0].device)
+        self.block_table = torch.zeros(self.max_seqs, width, dtype=torch.int32, device=self._device)
         self.seq_lens = self.block_table.new_zeros(self.max_seqs)
         self._pages: list[list[int]] = [[] for _ in range(self.max_seqs)]
         self._lengths = [0] * self.max_seqs
@@ -154,7 +159,7 @@ class PagePool:
 
     def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
         if copies:
-            pairs = self._upload(copies)
+            pairs = upload(copies, self._device)
             for cache in self.caches:
                 source, target = pairs.to(cache.device).unbind(1)
                 for tensor in paged_tensors(cache):
@@ -168,17 +173,15 @@ class PagePool:
             for column, page in enumerate(self._pages[seq][first:], first)
         ]
         if entries:
-            rows, columns, pages = self._upload(entries).unbind(1)
+            rows, columns, pages = upload(entries, self._device).unbind(1)
             self.block_table[rows, columns] = pages.int()
-        self.seq_lens.copy_(self._upload(self._lengths))
-
-    def _upload(self, values: Sequence[object]) -> torch.Tensor:
-        return upload(values, self.block_table.device)
+        self.seq_lens.copy_(upload(self._lengths, self._device))
 
 
-def upload(values: Sequence[object], device: torch.device) -> torch.Tensor:
+def upload(values: Sequence[object] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Integers to the device. From pinned memory, the copy does not wait for the stream's earlier work."""
-    return torch.tensor(values, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    host = torch.as_tensor(values, dtype=torch.int64, device="cpu")
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
 def paged_tensors(cache: PagedKV) -> list[torch.Tensor]:

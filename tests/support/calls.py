@@ -97,7 +97,7 @@ class DenseCall(Call):
             return self.named(function(**arguments))
         leaves = {n: arguments[n].detach().requires_grad_() for n in ("q", "k", "v", "sinks") if n in arguments}
         results = self.named(function(**arguments | leaves))
-        upstream = [self.normal("d" + name, *x.shape).to(self.case.dtype).to(x.dtype) for name, x in results.items()]
+        upstream = [self.normal("d" + name, *x.shape).to(self.case.dtype).to(x) for name, x in results.items()]
         upstream[0] = restrided(upstream[0], self.case.strides)
         gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstream)
         return results | {"d" + name: gradient for name, gradient in zip(leaves, gradients, strict=True)}

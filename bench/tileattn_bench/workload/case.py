@@ -142,7 +142,8 @@ class Case:
         words += ["causal" if self.causal else "no mask"]
         words += [f"{name} {getattr(self, name):g}" for name in ("window", "softcap") if getattr(self, name)]
         if self.paged:
-            words += [self.cache_dtype] * self.quantised + [f"{self.scales} scales"] * self.quantised
+            words += [self.cache_dtype] * self.quantised
+            words += [f"{self.scales} scale"] * (self.quantised and not self.token_scales)
             words += [self.layout, f"page {self.page_size}", self.lengths]
             words += ["rotated"] * self.rotate + ["step"] * self.step
         return words

@@ -1,0 +1,1 @@
+"""What each cache format costs a real model."""

@@ -1,0 +1,103 @@
+"""Runs one text through a model once for each cache format, and compares the predictions."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from tileattn_bench.accuracy.formats import Format
+from tileattn_bench.accuracy.recall import Question
+from tileattn_bench.accuracy.simulated import SimulatedCache
+
+CHUNK = 128  # tokens a forward pass; the first chunk is the prompt that sets the K offset
+BASELINE = "unquantised"
+
+
+class Predictions(NamedTuple):
+    """One entry for each token of the text."""
+
+    kl: Tensor  # of the distribution that follows it, from the baseline's
+    best: Tensor  # the likeliest next token
+    log_prob: Tensor  # of the real next token; the last entry has none and means nothing
+
+
+def cache_keyword(model: Any) -> str:
+    """transformers renamed it, and a version before that would swallow the new name in silence."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+class Comparison:
+    """The baseline is the model in `dtype` on transformers' own cache."""
+
+    def __init__(self, name: str, dtype: torch.dtype, formats: Mapping[str, Format], kernels: bool) -> None:
+        self.formats = {BASELINE: Format(dtype, whole_model=True), **formats}
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.dtype, self.kernels = dtype, kernels
+        if kernels:
+            import tileattn.hf  # noqa: F401
+        attention = "tileattn" if kernels else None
+        self.models = {
+            kind: AutoModelForCausalLM.from_pretrained(name, dtype=kind, attn_implementation=attention).to(self.device)
+            for kind in {form.dtype for form in self.formats.values() if form.whole_model}
+        }
+        self.layers: list[tuple[int, int]] = []  # (kv_heads, dim), as the last run found them
+
+    def quality(self, text: list[int]) -> dict[str, dict[str, Any]]:
+        runs = self._predict(text, "text")
+        return {
+            name: {
+                "bytes_per_token": self.formats[name].bytes_per_token(self.layers),
+                "kl": run.kl.mean().item(),
+                "top1_agreement": (run.best == runs[BASELINE].best).double().mean().item(),
+                "perplexity": run.log_prob[:-1].mean().neg().exp().item(),
+            }
+            for name, run in runs.items()
+        }
+
+    def recall(self, context: list[int], questions: list[Question]) -> dict[str, list[dict[str, Any]]]:
+        """A fact is recalled if greedy decoding would give every token of its answer."""
+
+        def judge(run: Predictions, question: Question) -> dict[str, Any]:
+            before = slice(question.answer.start - 1, question.answer.stop - 1)
+            return {
+                "depth": question.depth,
+                "recalled": run.best[before].tolist() == context[question.answer],
+                "probability": run.log_prob[before].sum().exp().item(),
+            }
+
+        runs = self._predict(context, "recall")
+        return {name: [judge(run, question) for question in questions] for name, run in runs.items()}
+
+    @torch.no_grad()
+    def _predict(self, text: list[int], title: str) -> dict[str, Predictions]:
+        """The formats advance together, so that only one chunk's logits are ever held."""
+        tokens = torch.tensor(text, device=self.device)
+        caches = {name: self._new_cache(form) for name, form in self.formats.items()}
+        parts: dict[str, list[Predictions]] = {name: [] for name in self.formats}
+        chunks = list(zip(tokens.split(CHUNK), tokens.roll(-1).split(CHUNK), strict=True))
+        for chunk, following in tqdm(chunks, desc=title, unit="chunk", leave=False, disable=None):
+            for name, form in self.formats.items():
+                model = self.models[form.dtype if form.whole_model else self.dtype]
+                logits = model(chunk[None], use_cache=True, **{cache_keyword(model): caches[name]}).logits[0]
+                log_probs = logits.double().log_softmax(-1)
+                if name == BASELINE:
+                    baseline, weights = log_probs, log_probs.exp()
+                kl = (weights * (baseline - log_probs)).masked_fill(weights == 0, 0).sum(-1)
+                parts[name].append(Predictions(kl, logits.argmax(-1), log_probs.gather(1, following[:, None])[:, 0]))
+        held = [getattr(layer, "keys", None) for layer in caches[BASELINE].layers]
+        self.layers = [(keys.shape[1], keys.shape[3]) for keys in held if keys is not None]
+        return {name: Predictions(*map(torch.cat, zip(*run, strict=True))) for name, run in parts.items()}
+
+    def _new_cache(self, form: Format) -> Any:
+        config = self.models[self.dtype].config
+        if form.whole_model:
+            return DynamicCache(config=config)
+        if not self.kernels:
+            return SimulatedCache(config, form)
+        from tileattn.hf import PagedCache
+
+        return PagedCache(config, dtype=form.dtype, scale=form.scale, rotate=form.rotate, k_offset=form.k_offset)

@@ -1,0 +1,95 @@
+"""`tileattn bench`: the memory, bandwidth, prefill and backward tables."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from tileattn_bench.accuracy import command as accuracy
+from tileattn_bench.bench import compare, roofs
+from tileattn_bench.bench.measure import Settings, add_rows, measure
+from tileattn_bench.bench.peers import PEERS
+from tileattn_bench.bench.plots import plot
+from tileattn_bench.bench.results import OURS, TABLES, Run, read_run
+from tileattn_bench.bench.save import check_writable, result_path, save
+from tileattn_bench.bench.suites import choose_cases
+from tileattn_bench.bench.tables import print_run
+from tileattn_bench.cards import CARDS, find_card
+from tileattn_bench.output import print_json
+from tileattn_bench.plotting import plot_path
+from tileattn_bench.units import parse_count
+from tileattn_bench.workload import add_case_arguments, parse_config
+from tileattn_bench.workload.options import given_fields
+
+BUDGET = 130  # seconds; with the start before it and one compilation after it, under three minutes
+MEASURING = ("table", "config", "peers", "gpu", "budget")
+SUBCOMMANDS = {
+    "compare": (compare, "mark what changed between two saved runs"),
+    "accuracy": (accuracy, "what each cache format costs a real model"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--table", nargs="+", choices=TABLES, help="default: all")
+    add("--config", metavar="NAME=VALUE,...", help="changes the config of each kernel that has these settings")
+    add("--peers", nargs="*", choices=PEERS, metavar="NAME", help=f"of {', '.join(PEERS)}; none if left empty")
+    add("--gpu", type=find_card, metavar="NAME", help=f"the datasheet to use, of {', '.join(CARDS)}")
+    add("--budget", type=parse_count, metavar="SECONDS", help=f"no slow-compiling peer starts later (default: {BUDGET})")
+    add("--save", nargs="+", type=result_path, default=[], metavar="FILE", help="as .json, .md or .csv")
+    add("--plot", type=plot_path, metavar="FILE", help="peak memory and the roofline, as .png, .svg or .pdf")
+    add("--load", type=Path, metavar="FILE", help="show, save or plot a run saved as JSON, and measure nothing")
+    add_case_arguments(parser, several=("batch", "seq", "dim", "kv_dtype", "page_size", "lengths"))
+    commands = parser.add_subparsers(dest="subcommand", title="other jobs")
+    for name, (module, summary) in SUBCOMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
+        module.add_arguments(command)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.subcommand:
+        return SUBCOMMANDS[args.subcommand][0].run(args)
+    for path in filter(None, [*args.save, args.plot]):
+        check_writable(path)
+    given = [name for name in MEASURING if getattr(args, name) is not None] + list(given_fields(args))
+    if args.load and given:
+        raise ValueError(f"--load shows a run as it was saved, so it takes no --{given[0].replace('_', '-')}")
+    result = read_run(args.load) if args.load else _measure(args)
+    if args.json:
+        print_json(result.as_document())
+    else:
+        print_run(result)
+    for path in args.save:
+        save(result, path)
+    if args.plot:
+        plot(result, args.plot)
+    faults = [row for row in result.rows if row.implementation == OURS and row.status in ("wrong", "failed")]
+    if faults and not args.load:
+        print(f"tileattn bench: {faults[0].case}: {faults[0].reason} ({len(faults)} in all)", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _measure(args: argparse.Namespace) -> Run:
+    deadline, device = time.monotonic() + (args.budget or BUDGET), roofs.bench_device()
+    tables = [table for table in TABLES if table in (args.table or TABLES)]
+    cases = choose_cases(tables, given_fields(args), on_gpu=device.type == "cuda")
+    settings = _settings(args.config, [case.kernel for listed in cases.values() for case in listed])
+    result = roofs.start_run(device, args.gpu)
+    add_rows(result, cases, list(PEERS) if args.peers is None else args.peers)
+    for _ in measure(result, device, settings, deadline):
+        pass
+    return result
+
+
+def _settings(text: str | None, kernels: list[str]) -> Settings:
+    settings, errors = {}, []
+    for kernel in dict.fromkeys(kernels):
+        try:
+            settings[kernel] = parse_config(text or "", kernel)
+        except ValueError as error:
+            errors.append(str(error))
+    if not settings:
+        raise ValueError("; ".join(dict.fromkeys(errors)))
+    return settings

@@ -1,0 +1,155 @@
+"""Fills a run's rows. Whatever goes wrong in one is written there, and the run goes on."""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from tileattn.runtime import record
+from tileattn_bench import cuda
+from tileattn_bench.bench.optional_peers import Unsupported
+from tileattn_bench.bench.peers import PEERS
+from tileattn_bench.bench.results import OURS, Row, Run
+from tileattn_bench.peak import peak_bytes
+from tileattn_bench.workload import Call, Case, Check, Workload, format_config, rotation
+
+MEMORY_PEERS = ("naive", "sdpa", "unfused")
+PEER_SLACK = 4  # a peer's check is there to catch a wrong call, not to judge its rounding
+MOST_INTERPRETED_TILES = 8192  # of 128 x 128 scores; a few minutes
+
+Settings = dict[str, dict[str, Any]]  # for each kernel, what to change in its config
+
+
+def add_rows(run: Run, cases: dict[str, list[Case]], peers: Sequence[str]) -> None:
+    for table, listed in cases.items():
+        # A speed table has peers only where they can be timed.
+        names = MEMORY_PEERS if table == "memory" else [name for name in PEERS if name != "sdpa" and run.measured]
+        for case, name in itertools.product(listed, [OURS, *names]):
+            gathers = (table, name) == ("memory", "naive")
+            if name == OURS or (name in peers and (gathers or PEERS[name].suits(case))):
+                run.rows.append(Row(table=table, case=case, implementation=name, reason="the time ran out"))
+
+
+def measure(run: Run, device: torch.device, settings: Settings, deadline: float) -> Iterator[None]:
+    """Yields after each case. Peers that compile come last, and none starts after `deadline` (time.monotonic)."""
+    with tqdm(total=len(run.rows), unit="row", leave=False) as progress:
+        for (table, case), rows in itertools.groupby(sorted(run.rows, key=_waits), lambda row: (row.table, row.case)):
+            progress.set_description(f"{table}, {case.kernel} {case.batch}x{case.seq}")
+            bench = _Bench(case, device, settings.get(case.kernel, {}), timed=run.measured is not None)
+            for row in rows:
+                peer = PEERS.get(row.implementation)
+                if peer and not importlib.util.find_spec(peer.module):
+                    row.status, row.reason = "not installed", f"no module named {peer.module}"
+                elif device.type == "cpu" and _tiles(case) > MOST_INTERPRETED_TILES:
+                    row.reason = "too large to interpret"
+                elif not _waits(row) or time.monotonic() < deadline:
+                    bench.fill(row)
+                progress.update()
+            del bench  # before the next case allocates
+            yield
+
+
+def _waits(row: Row) -> bool:
+    return row.implementation != OURS and PEERS[row.implementation].compiles
+
+
+def _tiles(case: Case) -> int:
+    row_tiles = math.ceil(case.queries * (case.heads // case.kv_heads) / 128)
+    return case.kv_heads * row_tiles * sum(math.ceil(max(length, case.page_size) / 128) for length in case.seq_lens)
+
+
+class _Bench:
+    """The inputs and the reference of one case, made when the first row needs them."""
+
+    def __init__(self, case: Case, device: torch.device, settings: dict[str, Any], *, timed: bool) -> None:
+        self.case, self.device, self.settings, self.timed = case, device, settings, timed
+
+    @functools.cached_property
+    def check(self) -> Check:
+        return Check(self.copies[0])
+
+    @functools.cached_property
+    def copies(self) -> Sequence[Workload]:
+        return rotation(self.case, self.device)
+
+    def fill(self, row: Row) -> None:
+        row.reason = None
+        try:
+            # Peers log to standard output, and warn at length before they refuse.
+            with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+                warnings.simplefilter("default" if row.implementation == OURS else "ignore")
+                self._fill(row)
+        except Unsupported as error:
+            row.status, row.reason = "unsupported", str(error)
+        except torch.OutOfMemoryError:
+            row.status = "out of memory"
+        except Exception as error:
+            row.status, row.reason = "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        if row.status == "out of memory":
+            cuda.release_memory()  # only now has the error let go of its frames
+
+    def _fill(self, row: Row) -> None:
+        work, bind = self.check.workload, self._binder(row)
+        if row.table == "memory":
+            # For backward the forward pass counts too, since what it saves is most of the cost.
+            result = self._peak(row, (lambda: bind(work)()) if self.case.kernel == "backward" else bind(work))
+        else:
+            result = bind(work)() if self.timed else self._trace(row, work, bind(work))
+        error, row.error_limit = self.check(result)
+        row.error_limit *= 1 if row.implementation == OURS else PEER_SLACK
+        row.error = error if math.isfinite(error) else None
+        if error > row.error_limit:
+            row.status, row.reason = "wrong", f"off by {error:.2g}, and {row.error_limit:.2g} is allowed"
+            return
+        if self.timed and row.table != "memory":
+            del result
+            self._time(row, work, bind)
+        row.status = "ok"
+
+    def _binder(self, row: Row) -> Callable[[Workload], Call]:
+        if (row.table, row.implementation) == ("memory", "naive"):
+            return Workload.reference  # from the pages, as it would have to
+        if row.implementation != OURS:
+            return PEERS[row.implementation]
+        config = self.check.workload.config(self.settings)
+        choice = self.check.workload.choice(config)
+        row.config, row.config_source = format_config(choice.config), choice.source
+        return functools.partial(Workload.ours, config=config)
+
+    def _peak(self, row: Row, call: Call) -> Any:
+        results = []
+        row.peak_bytes = peak_bytes(lambda: results.append(call()), self.device)
+        return results[-1]
+
+    def _trace(self, row: Row, work: Workload, call: Call) -> Any:
+        from tileattn.interpreter import trace
+
+        row.peak_bytes = peak_bytes(call, self.device)  # apart, since a trace keeps tensors alive
+        with trace() as traffic:
+            result = call()
+        row.moved_bytes = traffic.loaded() + traffic.stored()
+        if self.case.kernel == "decode":
+            cache = [x for x in (work.cache.k, work.cache.v, work.cache.k_scale, work.cache.v_scale) if x is not None]
+            own = [*cache, work.q, work.k, work.v, work.block_table, work.seq_lens, result]
+            row.kv_loaded_bytes = traffic.loaded(*cache)
+            row.scratch_bytes = row.moved_bytes - traffic.loaded(*own) - traffic.stored(*own)
+            row.moved_bytes -= row.scratch_bytes
+        return result
+
+    def _time(self, row: Row, work: Workload, bind: Callable[[Workload], Call]) -> None:
+        row.seconds, row.spread = cuda.time_graph(bind, self.copies)
+        if row.implementation == OURS:
+            call = bind(work)
+            with record() as launches:
+                call()
+            row.host_seconds = cuda.time_host(call).seconds
+            row.launch_seconds = cuda.time_host(lambda: [launch() for launch in launches]).seconds

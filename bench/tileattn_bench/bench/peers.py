@@ -1,0 +1,135 @@
+"""What our kernels are measured against. A peer makes a call from a workload, as `Workload.ours` does."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import tileattn_ref
+from tileattn_bench.bench import optional_peers
+from tileattn_bench.bench.optional_peers import require
+from tileattn_bench.workload import Call, Case, Workload
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on (batch, heads, seq, dim)
+
+
+def naive(work: Workload) -> Call:
+    require(work.case.lengths == "even", "even lengths")
+
+    def attend(*qkv: Tensor) -> Tensor:
+        return tileattn_ref.attention(*(x.transpose(1, 2) for x in qkv), **work.case.options).transpose(1, 2)
+
+    return _bind(work, attend)
+
+
+def sdpa(work: Workload, backend: SDPBackend | None = None) -> Call:
+    return _bind(work, _sdpa(work.case, backend))
+
+
+def unfused(work: Workload) -> Call:
+    """Dequantise the whole cache, then attend."""
+    attend, cache = _sdpa(work.case, None), work.cache
+    k_scale, v_scale = (
+        _contiguous(work, scale.expand(cache.k.shape[:3])[..., None]).to(work.q.dtype)
+        for scale in (cache.k_scale, cache.v_scale)
+        if scale is not None
+    )
+    return _bind(work, lambda q, k, v: attend(q, k.to(q.dtype).mul_(k_scale), v.to(q.dtype).mul_(v_scale)), raw=True)
+
+
+def flex(work: Workload) -> Call:
+    require(work.case.lengths != "skewed", "every sequence padded to the longest")
+    return _bind(work, _flex(work.case, work.device))
+
+
+def _sdpa(case: Case, backend: SDPBackend | None) -> Attend:
+    require(case.lengths == "even", "even lengths")
+    require(not case.window and not case.softcap, "no window and no softcap")
+    mask: dict[str, Any] = {"is_causal": case.causal and case.queries == case.seq}
+    if case.causal and 1 < case.queries < case.seq:
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        mask = {"attn_mask": causal_lower_right(case.queries, case.seq)}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, k, v, enable_gqa=case.heads != case.kv_heads, **mask)
+
+    return attend
+
+
+@functools.lru_cache(maxsize=1)  # one compilation and one mask serve all copies of a case's inputs
+def _flex(case: Case, device: torch.device) -> Attend:
+    from torch._functorch import config
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    lengths, even = torch.tensor(case.seq_lens, device=device), case.lengths == "even"
+    seq, queries, causal, window, softcap = case.seq, case.queries, case.causal, case.window, case.softcap
+
+    def visible(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        length = seq if even else lengths[b]
+        position = query + length - queries
+        if window:
+            return (key <= position) & (key > position - window)
+        return key <= position if causal else key < length
+
+    def capped(score: Tensor, b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap)
+
+    masked = window or not even or (causal and queries > 1)
+    mask = create_block_mask(visible, None if even else case.batch, None, queries, seq, device) if masked else None
+    config.donated_buffer = False  # a backward pass is replayed, so it must not overwrite what forward saved
+    torch.compiler.reset()  # or the ninth shape would pass the limit on recompilations
+    compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return functools.partial(compiled, score_mod=capped if softcap else None, block_mask=mask, enable_gqa=True)
+
+
+def _bind(work: Workload, attend: Attend, *, raw: bool = False) -> Call:
+    """Hands `attend` views of dense inputs, or a contiguous copy of a paged cache."""
+    require(_plain(work.case) and (raw or not work.case.quantised), "a 16-bit cache, no rotation and no append")
+    kv = [_contiguous(work, x).transpose(1, 2) for x in (work.cache.k, work.cache.v)] if work.case.paged else []
+    return work.bind(
+        lambda *qkv: attend(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2), work.q, *kv or (work.k, work.v)
+    )
+
+
+def _contiguous(work: Workload, pages: Tensor) -> Tensor:
+    """(batch, kv_heads, seq, dim), with short sequences padded."""
+    return pages[work.block_table.long()].flatten(1, 2)[:, : work.case.seq].transpose(1, 2).contiguous()
+
+
+def _plain(case: Case) -> bool:
+    return not (case.step or case.rotate)
+
+
+def _unquantised(case: Case) -> bool:
+    return _plain(case) and not case.quantised
+
+
+class Peer(NamedTuple):
+    bind: Callable[[Workload], Call]
+    suits: Callable[[Case], bool] = _unquantised  # whether the case gives it a row at all
+    module: str = "torch"
+    compiles: bool = False  # for long enough that it waits until all else is measured
+
+    def __call__(self, work: Workload) -> Call:
+        return self.bind(work)
+
+
+PEERS = {
+    "naive": Peer(naive),
+    "sdpa": Peer(sdpa),  # whichever backend torch picks
+    "sdpa-flash": Peer(functools.partial(sdpa, backend=SDPBackend.FLASH_ATTENTION)),
+    "sdpa-cudnn": Peer(functools.partial(sdpa, backend=SDPBackend.CUDNN_ATTENTION)),
+    "flex": Peer(flex, compiles=True),
+    "unfused": Peer(unfused, lambda case: _plain(case) and case.quantised),
+    "flash-attn-2": Peer(optional_peers.flash_attn_2, module="flash_attn"),
+    "flash-attn-3": Peer(optional_peers.flash_attn_3, module="flash_attn_interface"),
+    "flashinfer": Peer(optional_peers.flashinfer, lambda case: _plain(case) and case.paged, "flashinfer", True),
+    "vllm": Peer(optional_peers.vllm, lambda case: _plain(case) and case.paged, "vllm", True),
+}

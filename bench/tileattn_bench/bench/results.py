@@ -1,0 +1,126 @@
+"""A benchmark run, and the JSON file that keeps it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from tileattn.files import document, read_document
+from tileattn_bench import costs
+from tileattn_bench.workload import DTYPES, Case
+
+KIND = "benchmark run"
+OURS = "tileattn"
+TABLES = ("memory", "bandwidth", "prefill", "backward")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofs:
+    bandwidth: float  # bytes a second
+    tflops: float
+
+
+@dataclass(kw_only=True)
+class Row:
+    """One implementation on one case. What was not measured is None."""
+
+    table: str
+    case: Case
+    implementation: str
+    status: str = "skipped"  # or "ok", "wrong", "out of memory", "unsupported", "not installed", "failed"
+    reason: str | None = None
+    config: str | None = None
+    config_source: str | None = None
+    error: float | None = None  # the largest, against float64
+    error_limit: float | None = None
+    peak_bytes: int | None = None
+    # On a GPU.
+    seconds: float | None = None
+    spread: float | None = None
+    host_seconds: float | None = None
+    launch_seconds: float | None = None  # host time of the bare Triton launches
+    # In the interpreter.
+    moved_bytes: int | None = None  # loaded and stored, but for split scratch
+    scratch_bytes: int | None = None
+    kv_loaded_bytes: int | None = None
+
+    @property
+    def analytic_bytes(self) -> int:
+        """What the peak should be: two matrices of scores for naive, a 16-bit cache for unfused, else the results."""
+        case, itemsize = self.case, DTYPES[self.case.dtype].itemsize
+        kv_shape = case.kv_heads, case.dim, itemsize
+        if self.implementation == "unfused":
+            return costs.kv_bytes(case.batch * case.seq, *kv_shape)
+        if self.implementation == "naive" and not case.paged:
+            matrices = 3 if case.kernel == "backward" else 2  # probabilities, their gradient and that of the scores
+            return matrices * costs.score_bytes(case.batch, case.queries, case.seq, case.heads, itemsize)
+        if self.implementation == "naive":
+            return costs.kv_bytes(case.seq, *kv_shape)  # it gathers a sequence at a time
+        rows = case.batch, case.queries, case.heads, case.dim, itemsize
+        gradients = costs.output_bytes(*rows) + costs.kv_bytes(case.batch * case.seq, *kv_shape)
+        return costs.output_bytes(*rows, lse=not case.paged) + (gradients if case.kernel == "backward" else 0)
+
+
+@dataclass(kw_only=True)
+class Run:
+    gpu: str | None  # None for a run with no GPU
+    versions: dict
+    card: str | None  # whose datasheet this is
+    datasheet: Roofs | None
+    measured: Roofs | None  # a device copy, and a large matrix product
+    rows: list[Row] = field(default_factory=list)
+
+    def cases(self, table: str) -> dict[Case, dict[str, Row]]:
+        """The table's rows, by case and implementation."""
+        cases: dict[Case, dict[str, Row]] = {}
+        for row in self.rows:
+            if row.table == table:
+                cases.setdefault(row.case, {})[row.implementation] = row
+        return cases
+
+    def figures(self, row: Row) -> dict[str, Any]:
+        """What follows from a row's case and time. The floor is a bound, not a measurement."""
+        cost, roofs, seconds = row.case.cost, self.measured or self.datasheet, row.seconds
+        floor = roofs and costs.floor_seconds(cost, roofs.bandwidth, roofs.tflops)
+        return {
+            "analytic_bytes": row.analytic_bytes,
+            "fewest_bytes": cost.bytes,
+            "flops": cost.flops,
+            "floor_seconds": floor,
+            "bandwidth": cost.bytes / seconds if seconds else None,
+            "tflops": cost.flops / seconds / 1e12 if seconds else None,
+            "roofline_share": floor / seconds if floor and seconds else None,
+        }
+
+    def as_document(self) -> dict[str, Any]:
+        rows = [dataclasses.asdict(row) | self.figures(row) for row in self.rows]
+        return document(KIND, **dataclasses.asdict(self) | {"rows": rows})
+
+
+def read_run(path: Path) -> Run:
+    content = read_document(path, KIND)
+    try:
+        roofs = {name: content[name] and _checked(Roofs, content[name]) for name in ("datasheet", "measured")}
+        if any(min(each.bandwidth, each.tflops) <= 0 for each in roofs.values() if each):
+            raise ValueError("a roof is not positive")
+        rows = [_checked(Row, row | {"case": _checked(Case, row["case"])}) for row in content["rows"]]
+        run = _checked(Run, {name: content[name] for name in ("gpu", "versions", "card")} | roofs)
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks {error}") from error
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    return dataclasses.replace(run, rows=rows)
+
+
+def _checked(kind: type[T], values: Any) -> T:
+    """Ignores fields that it does not know: the figures, and any that format 1 gains later."""
+    if not isinstance(values, dict):
+        raise TypeError(f"expected the fields of a {kind.__name__.lower()}, got {values!r}")
+    known = {name: accepted for name, accepted in get_type_hints(kind).items() if name in values}
+    for name, accepted in known.items():
+        value = float(values[name]) if type(values[name]) is int and isinstance(0.0, accepted) else values[name]
+        if not isinstance(value, accepted) or (isinstance(value, int | float) and not 0 <= value < math.inf):
+            raise ValueError(f"{name} cannot be {value!r}")
+    return kind(**{name: values[name] for name in known})

@@ -1,0 +1,55 @@
+"""Starts a run: which card this is, and its two roofs."""
+
+import functools
+import re
+
+import torch
+
+from tileattn.files import library_versions
+from tileattn.gpu import gpu_of
+from tileattn.runtime import INTERPRETING
+from tileattn_bench import cuda
+from tileattn_bench.bench.results import Roofs, Run
+from tileattn_bench.cards import CARDS, DEFAULT_CARD, Card
+
+COPY_BYTES, MATMUL_SIZE = 2**30, 8192
+
+
+def bench_device() -> torch.device:
+    return torch.device("cpu") if INTERPRETING else torch.device("cuda", torch.cuda.current_device())
+
+
+def start_run(device: torch.device, card: Card | None = None) -> Run:
+    gpu = gpu_of(device).name if device.type == "cuda" else None
+    card = card or (card_of(gpu) if gpu else DEFAULT_CARD)
+    return Run(
+        gpu=gpu,
+        versions=library_versions(),
+        card=card.name if card else None,
+        datasheet=Roofs(bandwidth=card.bandwidth, tflops=card.tflops) if card and card.tflops else None,
+        measured=measure_roofs(device) if gpu else None,
+    )
+
+
+def card_of(gpu_name: str) -> Card | None:
+    """None for a card that we do not know, and for a variant that has a datasheet of its own."""
+    if re.search("PCIe|NVL|40GB|Laptop|MIG| D$", gpu_name, re.IGNORECASE):
+        return None
+    return next((card for card in CARDS.values() if re.search(rf"\b{card.name}\b", gpu_name)), None)
+
+
+def measure_roofs(device: torch.device) -> Roofs:
+    random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    try:
+        source, target = random(2, COPY_BYTES // 2)
+        a, b, product = random(3, MATMUL_SIZE, MATMUL_SIZE)
+    except torch.OutOfMemoryError as error:
+        raise ValueError("the GPU has too little free memory to measure its roofs, which takes 2.6 GB") from error
+
+    def seconds(operation: functools.partial) -> float:
+        return cuda.time_graph(lambda call: call, [operation], budget=0.2).seconds
+
+    # In a graph copy_ becomes a memcpy node, which need not be as fast as a kernel, so the faster of the two counts.
+    copies = functools.partial(target.copy_, source), functools.partial(torch.neg, source, out=target)
+    matmul = seconds(functools.partial(torch.mm, a, b, out=product))
+    return Roofs(bandwidth=2 * COPY_BYTES / min(map(seconds, copies)), tflops=2 * MATMUL_SIZE**3 / matmul / 1e12)

@@ -1,0 +1,87 @@
+"""The cases of each table: the defaults, with the user's options laid over them."""
+
+import itertools
+from typing import Any
+
+from tileattn_bench.workload import Case
+
+Fields = dict[str, Any]
+
+K = 1024
+CACHES = (None, "fp8", "int8")
+PAGED_ONLY = ("kv_dtype", "lengths", "page_size", "layout", "scales", "rotate", "step")
+SMALL_HEADS = {"heads": 4, "kv_heads": 1}  # one of Llama 8B's eight groups
+MOST_CASES = 1000
+
+
+def sweep(kernel: str, **axes: Any) -> list[Fields]:
+    """Every combination. An axis is a list or tuple, or one value."""
+    lists = [values if isinstance(values, list | tuple) else [values] for values in axes.values()]
+    combinations = list(itertools.islice(itertools.product(*lists), MOST_CASES + 1))
+    if len(combinations) > MOST_CASES:
+        raise ValueError(f"the shape options may span at most {MOST_CASES:,} cases")
+    return [{"kernel": kernel} | dict(zip(axes, values, strict=True)) for values in combinations]
+
+
+ON_GPU = {
+    "memory": [
+        *sweep("prefill", seq=[512, K, 2 * K, 4 * K, 8 * K, 16 * K, 32 * K]),
+        *sweep("backward", seq=[K, 4 * K, 16 * K]),
+        *sweep("decode", seq=[16 * K, 128 * K], kv_dtype=CACHES),
+    ],
+    "bandwidth": [
+        *sweep("decode", batch=64, seq=8 * K, lengths=["even", "ragged"], kv_dtype=CACHES),
+        *sweep("decode", batch=64, seq=8 * K, kv_dtype="fp8", step=True),
+        *sweep("decode", batch=1, seq=128 * K, kv_dtype=CACHES),
+        *sweep("decode", batch=256, seq=128 * K, lengths="skewed"),
+        *sweep("decode", batch=8, seq=2 * K),
+    ],
+    "prefill": sweep("prefill", seq=[128, 256, 512, K, 2 * K, 4 * K, 8 * K, 16 * K]),
+    "backward": sweep("backward", seq=[K, 4 * K, 16 * K]),
+}
+ON_CPU = {
+    "memory": [
+        *sweep("prefill", seq=[256, 512, K, 2 * K], **SMALL_HEADS),
+        *sweep("backward", seq=[256, 512], **SMALL_HEADS),
+        *sweep("decode", seq=[K, 4 * K], kv_dtype=CACHES, **SMALL_HEADS),
+    ],
+    "bandwidth": [
+        *sweep("decode", batch=4, seq=K, lengths=["even", "ragged"], kv_dtype=CACHES, **SMALL_HEADS),
+        *sweep("decode", batch=4, seq=K, kv_dtype="fp8", step=True, **SMALL_HEADS),
+        *sweep("decode", batch=8, seq=4 * K, lengths="skewed", **SMALL_HEADS),
+    ],
+    "prefill": sweep("prefill", seq=[128, 256, 512, K], **SMALL_HEADS),
+    "backward": sweep("backward", seq=[128, 256], **SMALL_HEADS),
+}
+
+
+def choose_cases(tables: list[str], given: Fields, *, on_gpu: bool) -> dict[str, list[Case]]:
+    """Options that describe a cache reach the decode cases, and the prefill table when it is the only one."""
+    chosen = {}
+    for table in tables:
+        cases: list[Case] = []
+        for options in sweep("", **given):
+            defaults = (ON_GPU if on_gpu else ON_CPU)[table]
+            cases += _overlay(defaults, options, all_paged=len(tables) == 1 and table != "memory")
+        chosen[table] = list(dict.fromkeys(cases))
+    unused = [name for name in PAGED_ONLY if name in given]
+    if unused and not any(case.paged for cases in chosen.values() for case in cases):
+        raise ValueError(f"{unused[0]} needs a paged cache: a table with decode, or prefill alone with --kv-dtype")
+    return chosen
+
+
+def _overlay(defaults: list[Fields], options: Fields, *, all_paged: bool) -> list[Case]:
+    """Drops a default that the options rule out, such as a seq under q_len. Fails if that leaves none."""
+    cases, errors = [], []
+    for default in defaults:
+        paged = all_paged or default["kernel"] == "decode"
+        fields = default | {name: value for name, value in options.items() if paged or name not in PAGED_ONLY}
+        if fields.get("kv_dtype") == fields.get("dtype", Case.dtype) and default["kernel"] == "decode":
+            del fields["kv_dtype"]  # the same case under one name, so that runs compare
+        try:
+            cases.append(Case(**fields | {"kernel": default["kernel"]}))
+        except ValueError as error:
+            errors.append(error)
+    if not cases:
+        raise errors[-1]
+    return cases

@@ -1,0 +1,159 @@
+"""A run as tables that fit 120 columns."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tileattn_bench.bench.results import OURS, TABLES, Roofs, Row, Run
+from tileattn_bench.output import print_table
+from tileattn_bench.units import format_bytes, format_count
+from tileattn_bench.workload import KERNELS, Case
+
+ABSENT = ("not installed", "unsupported")  # these get one row at the end, and none beside each case
+MEMORY_TITLES = {"prefill": "forward", "backward": "forward and backward", "decode": "decode"}
+SPEED_TITLES = {"bandwidth": "Bandwidth of paged decode", "prefill": "Prefill", "backward": "Backward"}
+SHORT_SETTINGS = {
+    "block_m=": "", ",block_n=": "x", ",num_warps=": " w", ",num_stages=": " s", ",programs_per_sm=": " p",
+    ",num_splits=0": "", ",num_splits=": " n", ",tma=true": " tma", ",tma=false": "",
+}  # fmt: skip
+NOTES = {
+    "memory": "Peak bytes that one call allocates, measured, each beside its analytic figure.",
+    "timed": "GB/s counts the fewest bytes. roof: the roofline's floor over the time. speedup: a peer's time over ours.",
+    "bandwidth": "floor is a bound. host: one eager call. naive, sdpa, flex and unfused read a contiguous cache.",
+    "traced": "moved: bytes that the kernels loaded and stored, traced. bound: the roofline's floor, not a time.",
+    "scratch": "KV read: loads of K, V and scales over the fewest. Split scratch is not part of moved.",
+    "rereads": "Each tile of queries loads K and V anew, which on a card is mostly served by L2.",
+    "legend": "case: batch x seq, and how it differs from the title. error: the largest against float64, within tolerance.\n"
+    "config: block_m x block_n, warps, stages, programs an SM or splits (n), and where it came from.",
+}
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[dict[str, Any]]
+    notes: list[str]
+
+
+def print_run(run: Run) -> None:
+    for title, rows, notes in sections(run):
+        print_table(rows, title=title, notes=notes)
+
+
+def sections(run: Run) -> Iterator[Section]:
+    yield Section("", [], _heading(run))
+    for kernel in KERNELS:
+        cases = {case: rows for case, rows in run.cases("memory").items() if case.kernel == kernel}
+        if cases:
+            lines = [_memory_line(label(case, cases), rows) for case, rows in cases.items()]
+            yield Section(_title(f"Memory, {MEMORY_TITLES[kernel]}", cases), lines, [NOTES["memory"]])
+    for table in TABLES[1:]:
+        if cases := run.cases(table):
+            lines = [line for case, rows in cases.items() for line in _speed_lines(run, label(case, cases), rows)]
+            decode = table == "bandwidth"
+            keys = ["timed", *["bandwidth"] * decode] if run.measured else ["traced", "scratch" if decode else "rereads"]
+            yield Section(_title(SPEED_TITLES[table], cases), lines, [NOTES[key] for key in keys])
+    yield Section("", [], NOTES["legend"].splitlines())
+    problems = Counter((row.implementation, row.status, row.reason) for row in run.rows if row.status != "ok")
+    if problems:
+        lines = [{"implementation": key[0], "status": key[1], "rows": n, "why": key[2]} for key, n in problems.items()]
+        yield Section("Not measured", lines, [])
+
+
+def label(case: Case, cases: Iterable[Case]) -> str:
+    """What tells `case` from the first of `cases`, which the title describes."""
+    usual = next(iter(cases)).phrases
+    return " ".join([f"{case.batch}x{format_count(case.seq)}", *(word for word in case.phrases if word not in usual)])
+
+
+def format_seconds(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    unit, size = next((each for each in (("s", 1), ("ms", 1e-3), ("us", 1e-6)) if seconds >= each[1]), ("ns", 1e-9))
+    return f"{seconds / size:.4g} {unit}"
+
+
+def _heading(run: Run) -> list[str]:
+    def describe(roofs: Roofs) -> str:
+        return f"{roofs.bandwidth / 1e9:,.0f} GB/s, {roofs.tflops:,.0f} TFLOP/s"
+
+    lines = [", ".join([run.gpu or "No GPU", *(f"{name} {version}" for name, version in run.versions.items())])]
+    if run.measured:
+        lines.append(f"Roofs measured in this run (device copy, bf16 matmul): {describe(run.measured)}")
+    else:
+        lines.append("No time or bandwidth is shown, because only a GPU can give one. The kernels ran in the interpreter.")
+    return lines + ([f"{run.card} datasheet: {describe(run.datasheet)}"] if run.datasheet else [])
+
+
+def _title(name: str, cases: Iterable[Case]) -> str:
+    return f"{name}: {', '.join(next(iter(cases)).phrases)}"
+
+
+def _memory_line(name: str, rows: dict[str, Row]) -> dict[str, Any]:
+    case = next(iter(rows.values())).case
+    line: dict[str, Any] = {"case": name} | ({"cache": format_bytes(case.kv_bytes)} if case.paged else {})
+    for implementation in ("naive", "sdpa", OURS):
+        # On an 8-bit cache, SDPA is the second half of the unfused way.
+        row = rows.get(implementation) or (rows.get("unfused") if implementation == "sdpa" else None)
+        if row:
+            column = "sdpa/unfused" if case.paged and implementation == "sdpa" else implementation
+            line[column] = _bytes(row.peak_bytes) if row.status == "ok" else row.status
+            if implementation != "sdpa":
+                line["analytic" if implementation == "naive" else "results"] = format_bytes(row.analytic_bytes)
+    return line | {"config": _config(rows.get(OURS))}
+
+
+def _speed_lines(run: Run, name: str, rows: dict[str, Row]) -> Iterator[dict[str, Any]]:
+    ours = rows[OURS].seconds if OURS in rows else None
+    for row in rows.values():
+        if row.status not in ABSENT:
+            figures = run.figures(row)
+            cells = _timed(row, figures, ours) if run.measured else _traced(row, figures)
+            yield {"case": name if row.implementation == OURS else f"vs {row.implementation}", **cells}
+
+
+def _timed(row: Row, figures: dict[str, Any], ours: float | None) -> dict[str, Any]:
+    decode, own = row.table == "bandwidth", row.implementation == OURS
+    line: dict[str, Any] = {"time": format_seconds(row.seconds) or row.status, "spread": _percent(row.spread)}
+    line |= {} if decode else {"TFLOP/s": figures["tflops"]}
+    line["GB/s"] = figures["bandwidth"] and figures["bandwidth"] / 1e9
+    if decode:
+        line["floor"] = format_seconds(figures["floor_seconds"]) if own else ""
+    else:
+        line["FLOP/B"] = row.case.cost.intensity if own else ""
+    line["roof"] = _percent(figures["roofline_share"], digits=0)
+    line["speedup"] = f"{row.seconds / ours:.2f}x" if ours and row.seconds and not own else ""
+    if decode:
+        line["host"] = format_seconds(row.host_seconds) if own else ""
+    return line | {"config": _config(row)}
+
+
+def _traced(row: Row, figures: dict[str, Any]) -> dict[str, Any]:
+    line: dict[str, Any] = {
+        "error": row.status if row.status != "ok" or row.error is None else f"{row.error:.1e}",
+        "peak": _bytes(row.peak_bytes),
+        "moved": _bytes(row.moved_bytes),
+        "fewest": _bytes(figures["fewest_bytes"]),
+    }
+    if row.table == "bandwidth":
+        line["KV read"] = _percent(row.kv_loaded_bytes and row.kv_loaded_bytes / row.case.kv_bytes)
+        line["scratch"] = _bytes(row.scratch_bytes)
+    else:
+        line["FLOP/B"] = row.case.cost.intensity
+    return line | {"bound": format_seconds(figures["floor_seconds"]), "config": _config(row)}
+
+
+def _config(row: Row | None) -> str:
+    if not row or not row.config:
+        return ""
+    text = row.config
+    for setting, short in SHORT_SETTINGS.items():
+        text = text.replace(setting, short)
+    return f"{text} {row.config_source}"
+
+
+def _bytes(count: int | None) -> str | None:
+    return None if count is None else format_bytes(count)
+
+
+def _percent(share: float | None, digits: int = 1) -> str | None:
+    return None if share is None else f"{share:.{digits}%}"

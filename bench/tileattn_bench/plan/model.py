@@ -1,0 +1,71 @@
+"""What the planner has to know of a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tileattn_bench import costs
+
+MOST_PARAMS = 10**15
+
+
+def whole(name: str, value: Any, most: int, least: int = 1) -> int:
+    """`value` as an int, where 8e9 counts as one."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most or value % 1:
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, got {value!r:.60}")
+    return int(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack:
+    """Layers whose caches have one shape."""
+
+    layers: int
+    kv_heads: int
+    dim: int
+    window: int | None = None  # tokens that a query sees, its own included
+    latent: bool = False  # one vector a token serves as both K and V
+
+    def token_bytes(self, itemsize: int, gpus: int = 1, *, scales: bool = False) -> int:
+        """A token's values, or its scales, on the fullest GPU. A head is never split, so spare GPUs repeat one."""
+        heads = -(-self.kv_heads // gpus)
+        both = costs.scale_bytes(1, heads) if scales else costs.kv_bytes(1, heads, self.dim, itemsize)
+        return self.layers * both // (2 if self.latent else 1)
+
+    def __str__(self) -> str:
+        shape = f"a latent of {self.dim}" if self.latent else f"{self.kv_heads} KV heads of dim {self.dim}"
+        return f"{self.layers} layers with {shape}" + (f", window {self.window:,}" if self.window else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    stacks: tuple[Stack, ...]
+    heads: int | None = None
+    params: int | None = None
+    active_params: int | None = None  # those that one token uses
+    experts: int = 1  # in a layer
+    active_experts: int | None = None
+    max_context: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for stack in self.stacks:
+            if self.heads and self.heads % stack.kv_heads:
+                raise ValueError(
+                    "num_attention_heads (--heads) must be a multiple of num_key_value_heads (--kv-heads), "
+                    f"got {self.heads} and {stack.kv_heads}"
+                )
+        if self.params and self.active_params and self.active_params > self.params:
+            raise ValueError(f"active_params must be at most params, got {self.active_params:,} and {self.params:,}")
+
+    def params_read(self, batch: int) -> float | None:
+        """In one decode step. With even routing, each further token reads its share of the experts still unread."""
+        if not self.params or not self.active_params:
+            return None if self.experts > 1 else self.params
+        share = min(self.active_experts / self.experts, 1) if self.active_experts else self.active_params / self.params
+        return self.params - (self.params - self.active_params) * (1 - share) ** (batch - 1)
+
+    def splits_evenly(self, gpus: int) -> bool:
+        """Whether tensor parallelism can give every GPU the same heads."""
+        shared = all(stack.kv_heads % gpus == 0 or gpus % stack.kv_heads == 0 for stack in self.stacks)
+        return shared and (self.heads or 0) % gpus == 0

@@ -1,0 +1,1 @@
+"""`tileattn profile`."""

@@ -1,0 +1,1 @@
+"""`tileattn tune`: times tile configs on this GPU and keeps the winners."""

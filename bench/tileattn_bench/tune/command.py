@@ -1,0 +1,156 @@
+"""Tune each shape asked for, and write the winners to the table that the library reads."""
+
+import argparse
+import dataclasses
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tileattn import files, tuned
+from tileattn.config import Bucket, Config
+from tileattn.gpu import Gpu, gpu_of
+from tileattn_bench import plotting
+from tileattn_bench.inspect import selection
+from tileattn_bench.inspect.workers import Workers
+from tileattn_bench.output import print_json
+from tileattn_bench.tune import report, space
+from tileattn_bench.tune.progress import Progress, Trial
+from tileattn_bench.tune.search import JOB_SECONDS, NoWinner, Search, ranked
+from tileattn_bench.units import UnitError
+from tileattn_bench.workload import Case, parse_grid
+
+MOST_PANELS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selection.add_selection_arguments(parser, without_config="a broad grid")
+    parser.add_argument("--budget", type=_seconds, default=300, metavar="SECONDS", help="for all shapes (default: 300)")
+    parser.add_argument("--table", type=Path, metavar="FILE", help="to update (default: the one the library reads)")
+    parser.add_argument("--plot", type=plotting.plot_path, metavar="FILE", help="also draw the heat map")
+    parser.add_argument("--fresh", action="store_true", help="do not resume an unfinished run")
+    parser.add_argument("--arch", type=selection.parse_arch, help="with no GPU, what to prune for (default: sm_90)")
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = selection.selected_cases(args)
+    parse_grid(args.config, args.kernel)  # bad input is refused before any file is touched
+    if args.plot and len(cases) > MOST_PANELS:
+        raise ValueError(f"--plot draws at most {MOST_PANELS} shapes, got {len(cases)}")
+    gpu = _card()
+    if gpu is None:
+        return _prune_only(args, cases, args.arch or selection.DEFAULT_GPU)
+    if args.arch and args.arch.arch != gpu.arch:
+        raise ValueError(f"--arch is sm_{args.arch.arch} and this {gpu.name} is sm_{gpu.arch}; leave --arch out")
+
+    table = args.table or tuned.user_table(gpu.name)
+    kept = tuned.configs_to_keep(table, gpu.name)
+    progress = Progress(table.with_name(f"{table.name}.progress"), gpu.name, fresh=args.fresh)
+    if not table.exists():  # so that a path that cannot be written fails now
+        tuned.update_table(table, gpu.name, {})
+    searches = {}
+    for bucket, (case, configs) in _plan(args, cases, gpu, kept).items():
+        searches[bucket] = Search(case, gpu, _pruned(progress.trials(case, configs), case, gpu), progress.save)
+    errors = _tune(args, searches, table)
+
+    decided = [search for search in searches.values() if ranked(search.trials)]
+    notes = [f"Winners for {len(decided)} of {len(searches)} shapes are in {table}."]
+    if table != tuned.user_table(gpu.name):
+        notes.append(f"Set TILEATTN_TUNED={table} to use them.")
+    if any(trial.waiting for bucket in searches.keys() - errors.keys() for trial in searches[bucket].trials):
+        notes.append("The budget ran out. The same command goes on from here.")
+    else:
+        progress.forget(search.case for search in searches.values())
+    _show(args, gpu.name, searches, notes)
+    if args.plot and decided:
+        report.draw(decided, args.plot)
+    if errors:
+        raise ValueError("; ".join(errors.values()))
+    return 0
+
+
+def _card() -> Gpu | None:
+    return gpu_of(torch.device("cuda", 0)) if torch.cuda.is_available() else None
+
+
+def _plan(
+    args: argparse.Namespace, cases: list[Case], gpu: Gpu, kept: dict[Bucket, Config]
+) -> dict[Bucket, tuple[Case, list[Config]]]:
+    """The first case of each bucket, and the configs to try on it."""
+    plan: dict[Bucket, tuple[Case, list[Config]]] = {}
+    for case in cases:
+        config, _, bucket = selection.library_choice(case, gpu)
+        if bucket in plan:
+            print(f"skipped, since an earlier shape has its bucket: {case}", file=sys.stderr)
+            continue
+        grid = parse_grid(args.config or space.default_grid(case, gpu), case.kernel)
+        plan[bucket] = case, space.candidates(kept.get(bucket, config), grid)
+    return plan
+
+
+def _pruned(trials: list[Trial], case: Case, gpu: Gpu) -> list[Trial]:
+    for trial in trials[1:]:  # the current config is measured whatever the bounds say
+        trial.dropped = trial.dropped or space.why_it_cannot_fit(case, trial.config, gpu)
+    return trials
+
+
+def _prune_only(args: argparse.Namespace, cases: list[Case], gpu: Gpu) -> int:
+    searches = {
+        bucket: Search(case, gpu, _pruned([Trial(config) for config in configs], case, gpu), save=lambda: None)
+        for bucket, (case, configs) in _plan(args, cases, gpu, {}).items()
+    }
+    notes = [
+        "No GPU here, so tune stops after pruning: nothing was timed and no file was written.",
+        "`tileattn inspect` compiles configs without one.",
+    ]
+    _show(args, None, searches, notes)
+    return 0
+
+
+def _tune(args: argparse.Namespace, searches: dict[Bucket, Search], table: Path) -> dict[Bucket, str]:
+    """Each winner is written as soon as it is known. Gives the errors of the shapes that can have none."""
+    errors = {}
+    deadline = time.monotonic() + args.budget
+    with Workers(args.jobs, JOB_SECONDS) as compilers:
+        for done, (bucket, search) in enumerate(searches.items()):
+            print(f"[{done + 1}/{len(searches)}] {search.case}", file=sys.stderr)
+            try:
+                winner = search.run(compilers, (deadline - time.monotonic()) / (len(searches) - done))
+            except NoWinner as error:
+                errors[bucket] = f"{search.case}: {error}"
+            else:
+                if winner:
+                    tuned.update_table(table, search.gpu.name, {bucket: winner})
+            if time.monotonic() > deadline:
+                break
+    return errors
+
+
+def _show(args: argparse.Namespace, gpu_name: str | None, searches: dict[Bucket, Search], notes: list[str]) -> None:
+    if args.json:
+        print_json(files.document("tuning", gpu_name, results=[_as_json(*item) for item in searches.items()]))
+    else:
+        for search in searches.values():
+            report.show(search)
+    print(*notes, file=sys.stderr if args.json else sys.stdout)
+
+
+def _as_json(bucket: Bucket, search: Search) -> dict[str, Any]:
+    timed = ranked(search.trials)
+    return {
+        "case": dataclasses.asdict(search.case),
+        "arch": search.gpu.arch,
+        "bucket": bucket._asdict(),
+        "current": dataclasses.asdict(search.trials[0].config),
+        "ranked": [dataclasses.asdict(trial) for trial in timed],
+        "dropped": [dataclasses.asdict(trial) for trial in search.trials if trial.dropped],
+        "untimed": [dataclasses.asdict(trial.config) for trial in search.trials if trial.waiting],
+    }
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise UnitError(f"expected a positive number of seconds, got {text!r}")
+    return float(text)

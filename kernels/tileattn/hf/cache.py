@@ -1,0 +1,134 @@
+"""A transformers cache whose K and V lie in pages that the kernels read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from tileattn.hf.mask import Mask
+from tileattn.hf.refusal import StandIn, refuse
+from tileattn.hf.store import Form, Store
+from tileattn.pool import Usage
+
+DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16, torch.float32)
+REFUSED_SETTINGS = {
+    "is_encoder_decoder": "an encoder-decoder model",
+    "kv_lora_rank": "latent attention",
+    "num_kv_shared_layers": "layers that share K and V",
+    "kv_sharing_modes": "layers that share K and V",
+}
+
+
+@dataclass
+class NewTokens(StandIn):
+    """What `update` returns for keys and for values. The store waits for the attention call, which has the padding."""
+
+    misuse = 'a PagedCache without attn_implementation="tileattn", or in a model that works on its cached K and V'
+
+    store: Store
+    layer: int
+    key: Tensor
+    value: Tensor
+
+    def store_and_attend(self, q: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+        return self.store.attend(self.layer, q, self.key.transpose(1, 2), self.value.transpose(1, 2), mask, options)
+
+
+class PagedLayer(CacheLayerMixin):
+    is_sliding = False  # the layers share one block table, so a window's old pages stay
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, store: Store, index: int) -> None:
+        super().__init__()
+        self.store, self.index = store, index
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Pages are allocated when the first keys are stored, as those give the K offset."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if key_states.shape != value_states.shape:
+            refuse(f"values of another shape than the keys (v_head_dim {value_states.shape[-1]})")
+        new = NewTokens(self.store, self.index, key_states, value_states)
+        return new, new
+
+    def get_seq_length(self) -> int:
+        return self.store.seen[self.index]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class PagedCache(Cache):
+    """Pass it to `generate` or `forward` of a model loaded with `attn_implementation="tileattn"`.
+
+    `dtype` is the model's by default. An 8-bit cache has a scale for each token and head unless `scale` fixes one, and
+    by default is rotated and takes a K offset: each layer's mean key over the real tokens of the first prompt.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        dtype: torch.dtype | None = None,
+        *,
+        page_size: int = 16,
+        scale: float | None = None,
+        rotate: bool | None = None,
+        k_offset: bool | None = None,
+    ) -> None:
+        if dtype is not None and dtype not in DTYPES:
+            raise TypeError(f"dtype must be None or one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
+        if not isinstance(page_size, int) or not 1 <= page_size <= 2**16:
+            raise ValueError(f"page_size must be an integer from 1 to 65536, got {page_size!r}")
+        quantised = dtype is not None and dtype.itemsize == 1
+        if scale is not None and not (quantised and 0 < scale < math.inf):
+            raise ValueError(f"scale must be a positive number, with an 8-bit dtype, got {scale!r} with {dtype}")
+        for name, switch in {"rotate": rotate, "k_offset": k_offset}.items():
+            if not isinstance(switch, bool | None):
+                raise TypeError(f"{name} must be True, False or None, got {type(switch).__name__}")
+        rotate, k_offset = (quantised if switch is None else switch for switch in (rotate, k_offset))
+        self._start(Form(dtype, page_size, scale, rotate, k_offset), attention_layers(config))
+
+    def usage(self) -> Usage:
+        """Of the pool, which counts a page once for all layers."""
+        return self._store.pool.usage() if self._store.pool else Usage(0, 0, 0, 0, 0)
+
+    def reset(self) -> None:
+        """Drop the tokens, the pages and the K offset."""
+        self._start(self._store.form, len(self.layers))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers, the count is negative."""
+        if tokens_to_remove > 0:
+            raise ValueError(f"crop takes minus the number of tokens to remove, got {tokens_to_remove}")
+        self._store.crop(max(0, self._store.real.shape[1] + int(tokens_to_remove)))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self._store.pool:
+            self._store.select(torch.arange(len(self._store.real))[torch.as_tensor(indices).cpu()].tolist())
+
+    reorder_cache = batch_select_indices  # beams share their pages until they differ
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self._store.real)).repeat_interleave(repeats))
+
+    def _start(self, form: Form, layers: int) -> None:
+        self._store = Store(form, layers)
+        super().__init__(layers=[PagedLayer(self._store, index) for index in range(layers)])
+
+
+def attention_layers(config: Any) -> int:
+    """How many layers the model has, if every one of them can use pages."""
+    text = config.get_text_config(decoder=True)
+    for name, feature in REFUSED_SETTINGS.items():
+        if getattr(config, name, None) or getattr(text, name, None):
+            refuse(f"a PagedCache for {feature} ({name})")
+    if others := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        refuse(f"a PagedCache for layer_types {', '.join(sorted(others))}")
+    return text.num_hidden_layers

@@ -1,0 +1,127 @@
+"""Turns the mask that a model asks for into a description that the kernels can follow. No matrix is built."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileattn.hf.refusal import StandIn, refuse
+from tileattn.pool import upload
+
+REFUSED_RULES = {
+    "chunked_overlay": "chunked attention (attention_chunk_size)",
+    "or_masks": "bidirectional blocks in a causal mask (block_sequence_ids, as for image tokens)",
+}
+
+
+class Packing(NamedTuple):
+    """Where the real tokens of a (batch, length) grid are, and the sequences that they form."""
+
+    index: Tensor  # into the flattened grid
+    cu_seqlens: Tensor
+    longest: int
+
+    @classmethod
+    def of(cls, real: Tensor, device: torch.device, lengths: Tensor | None = None) -> "Packing":
+        """From host tensors. By default each row is one sequence."""
+        lengths = real.sum(1) if lengths is None else lengths
+        starts = upload([0, *lengths.cumsum(0).tolist()], device)
+        return cls(upload(real.flatten().nonzero()[:, 0], device), starts, int(lengths.max()))
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1)[self.index.to(x.device)]
+
+    def unpack(self, packed: Tensor, like: Tensor) -> Tensor:
+        """Padding comes out as zeros."""
+        out = packed.new_zeros(like.shape)
+        out.flatten(0, 1)[self.index.to(out.device)] = packed
+        return out
+
+
+@dataclass
+class Mask(StandIn):
+    """Made once a forward pass, so that the layers share the work on padding and none waits for the device."""
+
+    misuse = "a model that works on the attention mask itself, or computes attention in its own code"
+    ndim = 4  # tells transformers that a mask is ready, as generate makes them early for a static cache
+    shape = ()
+
+    causal: bool
+    window: tuple[int, int] = (-1, -1)
+    keys: Tensor | None = None  # (batch, k_len) on the host, false for padding; None if there is none
+    queries: Tensor | None = None  # (batch, q_len), likewise
+    lengths: Tensor | None = None  # of sequences packed end to end in the rows
+    device: torch.device | None = None
+
+    @cached_property
+    def packings(self) -> tuple[Packing, Packing]:
+        """Of the queries and of the keys."""
+        assert self.queries is not None and self.keys is not None and self.device is not None
+        return Packing.of(self.queries, self.device, self.lengths), Packing.of(self.keys, self.device, self.lengths)
+
+
+def describe_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: Callable[..., Any],
+    attention_mask: Tensor | Mask | None,
+    device: torch.device,
+    use_vmap: bool = False,
+    **unused: Any,
+) -> Mask:
+    if isinstance(attention_mask, Mask):
+        return attention_mask
+    if use_vmap:
+        refuse("a custom mask (or_mask_function, and_mask_function)")
+    mask = Mask(causal=False, device=device)
+    for rule, settings in rules_of(mask_function):
+        if rule == "causal_mask_function":
+            mask.causal = True
+        elif rule == "sliding_window_overlay":
+            mask.window = (settings["sliding_window"] - 1, -1)
+        elif rule == "sliding_window_bidirectional_overlay":
+            mask.window = (settings["sliding_window"], settings["sliding_window"])
+        elif rule == "packed_sequence_mask_function":
+            rows = settings["packed_sequence_mask"].cpu()
+            mask.lengths = torch.cat([row.unique_consecutive(return_counts=True)[1] for row in rows])
+        elif rule != "bidirectional_mask_function":
+            refuse(REFUSED_RULES.get(rule, f"the mask rule {rule}"))
+
+    # Where position matters, the queries are the last of the keys; only a static cache has (unwritten) keys beyond.
+    aligned = mask.causal or mask.window != (-1, -1)
+    written = int(q_offset) + q_length - kv_offset if aligned else kv_length
+    if attention_mask is None and mask.lengths is None and written == kv_length:
+        return mask
+    keys = torch.zeros(batch_size, kv_length, dtype=torch.bool)
+    given = torch.ones_like(keys) if attention_mask is None else attention_mask[:, kv_offset:].cpu()
+    if aligned and given.shape[1] < written:
+        raise ValueError(
+            f"attention_mask must cover the cached tokens and the new ones, {kv_offset + written} in all, "
+            f"got {kv_offset + given.shape[1]}"
+        )
+    keys[:, : min(written, given.shape[1])] = given[:, :written]
+    if mask.lengths is not None or not keys.all():
+        mask.keys = keys
+        mask.queries = keys[:, written - q_length : written] if aligned else keys.new_ones(batch_size, q_length)
+    return mask
+
+
+def rules_of(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """transformers composes a mask from closures. Gives each one's maker, and the values that it closed over."""
+    name = function.__qualname__.partition(".")[0]
+    settings = dict(inspect.getclosurevars(function).nonlocals)
+    if name == "and_masks":
+        for part in settings["mask_functions"]:
+            yield from rules_of(part)
+    elif name == "remap_positions_for_packed_sequence":  # moves a sequence as a whole, which changes no rule of ours
+        yield from rules_of(settings["mask_function"])
+    else:
+        yield name, settings

@@ -1,0 +1,64 @@
+"""A page pool that need not know its size: `generate` tells a cache neither the batch nor the final length."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from tileattn import PagedKV
+from tileattn.pool import PagePool, paged_tensors
+
+HEADROOM = 1.25  # doubling would give back the memory that 8 bits save
+
+
+class GrowingPool(PagePool):
+    """Its caches and tables are replaced as it grows, so unlike its base it is not for CUDA graphs."""
+
+    def __init__(self, sequences: int, page_size: int, device: torch.device) -> None:
+        self.caches = []
+        self._make_pages(1, page_size, device)
+        self._make_rows(sequences, page_size)
+
+    def add_layer(self, like: PagedKV) -> int:
+        """Returns its place in `caches`."""
+        self.caches.append(resized(like, self.num_pages))
+        return len(self.caches) - 1
+
+    def grow(self, counts: Mapping[int, int]) -> torch.Tensor:
+        short = self._pages_needed(counts) - len(self._free)
+        if short > 0:
+            self._add_pages(max(short, int(self.num_pages * (HEADROOM - 1))))
+        longest = max(self._lengths[seq] + count for seq, count in counts.items())
+        if longest > self.max_seq_len or short > 0:
+            self.max_seq_len = max(self.max_seq_len, int(longest * HEADROOM))
+            self.select(range(self.max_seqs))
+        return super().grow(counts)
+
+    def select(self, parents: Sequence[int]) -> None:
+        """As `reorder`, for any number of sequences."""
+        kept = [(self._pages[self._row(seq)].copy(), self._lengths[seq]) for seq in parents]
+        before = self._pages
+        self._make_rows(len(kept), self.max_seq_len)
+        for seq, (pages, length) in enumerate(kept):
+            self._holders.update(pages)
+            self._pages[seq], self._lengths[seq] = pages, length
+        for pages in before:
+            self._release(pages)
+        self._publish(dict.fromkeys(range(len(kept)), 0))
+
+    def _add_pages(self, count: int) -> None:
+        total = self.num_pages + count
+        for layer, cache in enumerate(self.caches):  # one at a time, so that only one is ever held twice
+            self.caches[layer] = larger = resized(cache, total)
+            for target, source in zip(paged_tensors(larger), paged_tensors(cache), strict=True):
+                target[: self.num_pages] = source[: self.num_pages]
+        self._free[:0] = reversed(range(self.num_pages, total))
+        self.num_pages = total
+
+
+def resized(cache: PagedKV, num_pages: int) -> PagedKV:
+    """An empty cache of the same format."""
+    shape = num_pages, cache.page_size, cache.kv_heads, cache.head_dim
+    empty = PagedKV.allocate(*shape, dtype=cache.dtype, device=cache.device)
+    fixed = cache.k_scale is not None and cache.k_scale.ndim < 3
+    k_scale, v_scale = (cache.k_scale, cache.v_scale) if fixed else (empty.k_scale, empty.v_scale)
+    return PagedKV(empty.k, empty.v, k_scale=k_scale, v_scale=v_scale, rotate=cache.rotate, k_offset=cache.k_offset)

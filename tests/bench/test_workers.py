@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from bench.worker_jobs import act, compile_bad_kernel
+from tileattn_bench.inspect.workers import Failure, Workers
+
+
+def test_a_worker_is_kept_until_a_job_fails_in_it_and_never_interprets():
+    before = dict(os.environ)
+    with Workers(1, timeout=120) as workers:
+        first, second, fault, third, abort, fourth = (
+            outcome for _, outcome in workers.map(act, ["work", "work", "fault", "work", "abort", "work"])
+        )
+    assert fault == Failure("RuntimeError: CUDA error: an illegal memory access")
+    assert abort == Failure("the process died: Aborted")
+    assert first == second
+    assert len({first[0], third[0], fourth[0], os.getpid()}) == 4
+    assert first[1] is False
+    assert dict(os.environ) == before
+
+
+def test_a_hung_job_is_ended():
+    with Workers(1, timeout=0.2) as workers:
+        assert list(workers.map(act, ["hang"])) == [("hang", Failure("no answer in 0.2 s"))]
+
+
+def test_jobs_are_drawn_as_workers_come_free_and_leaving_early_stops_them():
+    jobs = iter(["work", "hang", "never"])
+    with Workers(1, timeout=120) as workers:
+        _, (pid, _) = next(workers.map(act, jobs))
+    assert next(jobs) == "hang"
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+def test_a_compile_error_gives_its_cause_and_line():
+    with Workers(1, timeout=120) as workers:
+        [(_, failure)] = workers.map(compile_bad_kernel, [None])
+    assert "power of 2" in failure.reason
+    assert failure.reason.endswith("(in bad_tile, at `return x + tl.arange(0, 24)`)")

@@ -1,0 +1,57 @@
+"""Tiny random models, each as a pair with the same weights: one on eager attention and one on ours."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.3,  # large, so that attention is far from uniform and every option shows
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"num_attention_heads": 6},
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+@pytest.fixture(scope="session")
+def pair(device):
+    transformers = pytest.importorskip("transformers")
+    import tileattn.hf  # noqa: F401
+
+    @cache
+    def make(family, head="AutoModelForCausalLM", **settings):
+        config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
+        models = []
+        for name in "eager", "tileattn":
+            torch.manual_seed(0)
+            models.append(getattr(transformers, head).from_config(copy.deepcopy(config), attn_implementation=name))
+        return [model.to(device).eval() for model in models]
+
+    return make
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def batch(device):
+    """Two prompts, the second padded on the left."""
+    mask = torch.tensor([[1] * 7, [0] * 2 + [1] * 5], device=device)
+    return {"input_ids": torch.randint(1, 64, (2, 7), device=device) * mask, "attention_mask": mask}

@@ -1,0 +1,111 @@
+"""A feature that the kernels lack, or a misused cache, gives an error that names it."""
+
+import pytest
+import torch
+
+from support.hf import assert_same, logits, transformers
+from tileattn.hf import PagedCache
+from tileattn.hf.attention import attend
+
+masking = transformers.masking_utils
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("dropout", 0.1), ("output_attentions", True), ("position_bias", torch.zeros(1)), ("indices", torch.zeros(2))],
+)
+def test_arguments(name, value):
+    x = torch.zeros(1, 2, 3, 16)
+    with pytest.raises(ValueError, match=f"does not support .*{name}"):
+        attend(torch.nn.Identity(), x, x, x, None, **{name: value})
+
+
+def test_values_of_another_width():
+    x = torch.zeros(1, 2, 3, 32)
+    with pytest.raises(ValueError, match="v_head_dim 16, against 32"):
+        attend(torch.nn.Identity(), x, x, x[..., :16], None)
+
+
+def test_features_of_a_forward_pass(pair, batch, device):
+    ours = pair("llama", attention_dropout=0.1)[1]
+    with pytest.raises(ValueError, match="output_attentions"):
+        ours(**batch, output_attentions=True)
+    with pytest.raises(ValueError, match="pass the 2-d padding mask"):
+        ours(batch["input_ids"], torch.zeros(2, 1, 7, 7, device=device))
+    with pytest.raises(ValueError, match="attention dropout"):
+        ours.train()(**batch)
+
+
+@pytest.mark.parametrize(
+    ("create", "extra", "message"),
+    [
+        (masking.create_chunked_causal_mask, {}, "chunked attention"),
+        (masking.create_causal_mask, {"block_sequence_ids": torch.zeros(1, 3)}, "bidirectional blocks"),
+        (masking.create_causal_mask, {"and_mask_function": lambda b, h, q, k: k != 1}, "a custom mask"),
+    ],
+)
+def test_masks(pair, create, extra, message):
+    config = pair("llama", attention_chunk_size=2)[1].config
+    with pytest.raises(ValueError, match=message):
+        create(config, torch.zeros(1, 3, 32), None, None, **extra)
+
+
+def test_a_model_with_attention_of_its_own(batch, device):
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=1, n_head=2)
+    with pytest.raises(ValueError, match="computes attention in its own code"):
+        transformers.AutoModel.from_config(config, attn_implementation="tileattn").to(device)(**batch)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        ("t5", "is_encoder_decoder"),
+        ("deepseek_v3", "kv_lora_rank"),
+        ("gemma3n_text", "share K and V"),
+        ("qwen3_next", "linear_attention"),
+        ("llama4_text", "chunked_attention"),
+    ],
+)
+def test_models_that_cannot_use_pages(family, message):
+    with pytest.raises(ValueError, match=message):
+        PagedCache(transformers.AutoConfig.for_model(family))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"dtype": torch.uint8}, {"dtype": "int8"}, {"page_size": 0}, {"scale": 1.0}, {"k_offset": torch.zeros(2, 16)}],
+)
+def test_cache_arguments(arguments):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(arguments))} must be"):
+        PagedCache(transformers.LlamaConfig(), **arguments)
+
+
+def test_a_cache_under_another_attention(pair, batch):
+    eager = pair("llama")[0]
+    with pytest.raises((AttributeError, ValueError), match='without attn_implementation="tileattn"'):
+        logits(eager, PagedCache(eager.config), **batch)
+
+
+def test_a_misused_cache_keeps_its_tokens(pair, batch):
+    eager, ours = pair("llama")
+    tokens, mask, cache = batch["input_ids"], batch["attention_mask"], PagedCache(ours.config)
+    logits(ours, cache, input_ids=tokens[:, :6], attention_mask=mask[:, :6])
+    for inputs, message in [
+        ({"input_ids": tokens[:1, 6:]}, "holds 2 sequences, got a batch of 1"),
+        ({"input_ids": tokens[:, 6:]}, "must repeat the padding"),
+        ({"input_ids": tokens[:, 6:], "attention_mask": mask[:, 6:]}, "7 in all, got 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            logits(ours, cache, **inputs)
+    with pytest.raises(ValueError, match="minus the number"):
+        cache.crop(3)
+    assert_same(logits(ours, cache, input_ids=tokens[:, 6:], attention_mask=mask), logits(eager, **batch)[:, 6:])
+
+
+def test_an_interrupted_pass_is_not_built_upon(pair, batch):
+    ours = pair("llama")[1]
+    tokens, cache = batch["input_ids"][:1], PagedCache(ours.config)
+    with ours.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        logits(ours, cache, input_ids=tokens)
+    with pytest.raises(ValueError, match="layer 1 of this PagedCache missed a forward pass"):
+        logits(ours, cache, input_ids=tokens)

@@ -1,0 +1,99 @@
+import pytest
+import torch
+
+from tileattn import OutOfPages, PagedKV, PagePool, append_kv, paged_attention
+from tileattn.pool import Usage
+
+
+def make_pool(device, pages=6, dtype=torch.float16, **limits):
+    caches = [PagedKV.allocate(pages, 4, 2, 16, dtype=dtype, device=device) for _ in range(2)]
+    return PagePool(caches, **{"max_seqs": 3, "max_seq_len": 20, **limits})
+
+
+def state(pool):
+    return pool.lengths, pool.seq_lens.tolist(), pool.block_table.tolist(), pool.usage()
+
+
+def test_slots_follow_the_block_table_in_the_order_asked(device):
+    pool = make_pool(device)
+    assert pool.grow({2: 5, 0: 2, 1: 0}).tolist() == [0, 1, 2, 3, 4, 8, 9]
+    assert pool.grow({0: 3}).tolist() == [10, 11, 12]
+    assert pool.block_table[:, :2].tolist() == [[2, 3], [0, 0], [0, 1]]
+    assert pool.seq_lens.tolist() == [5, 0, 5]
+    assert pool.usage() == Usage(used_pages=4, free_pages=2, shared_pages=0, tokens=10, wasted_slots=6)
+
+
+def test_tables_change_in_place(device):
+    pool = make_pool(device)
+    table, lengths = pool.block_table, pool.seq_lens
+    pool.grow({0: 9})
+    pool.fork(0, 1)
+    pool.truncate(1, 6)
+    pool.reorder([1, 0, 0])
+    pool.free(2)
+    assert lengths.tolist() == [6, 9, 0] and table[1, :3].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float8_e4m3fn], ids=str)
+def test_a_fork_shares_pages_until_one_side_writes(device, dtype):
+    pool = make_pool(device, dtype=dtype)
+    q, k, v = torch.randn(3, 7, 2, 16, dtype=torch.float16, device=device)
+    slots = pool.grow({0: 6})
+    for cache in pool.caches:
+        append_kv(cache, k[:6], v[:6], slots)
+    pool.fork(0, 1)
+    assert pool.usage() == Usage(used_pages=2, free_pages=4, shared_pages=2, tokens=12, wasted_slots=2)
+
+    slots = pool.grow({0: 1, 1: 1})
+    assert pool.usage() == Usage(used_pages=3, free_pages=3, shared_pages=1, tokens=14, wasted_slots=2)
+    for cache in pool.caches:
+        append_kv(cache, k[[6, 6]], v[[6, 6]], slots)
+        out = paged_attention(q[[6, 6, 6], None], cache, pool.block_table, pool.seq_lens)
+        assert out[0].any() and torch.equal(out[0], out[1]) and not out[2].any()
+
+
+def test_running_out_changes_nothing(device):
+    pool = make_pool(device)
+    pool.grow({0: 14})
+    pool.fork(0, 1)
+    before = state(pool)
+    with pytest.raises(OutOfPages, match="needs 3 more pages, but 2 of 6 are free"):
+        pool.grow({1: 1, 2: 8})
+    assert state(pool) == before
+    pool.grow({0: 1, 1: 1, 2: 4})  # of two writers to a shared page only one needs a copy
+    assert pool.usage().free_pages == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda pool: pool.grow({1: 1, 3: 1}), ValueError, "a sequence must be 0 to 2, got 3"),
+        (lambda pool: pool.grow({1: 1, 0: -1}), ValueError, "a count must be at least 0, got -1"),
+        (lambda pool: pool.grow({1: 1.0}), TypeError, "a count must be an integer"),
+        (lambda pool: pool.grow([1, 1]), TypeError, "counts must map sequences"),
+        (lambda pool: pool.grow({1: 1, 0: 10**15}), ValueError, "max_seq_len is 20"),
+        (lambda pool: pool.truncate(0, 6), ValueError, "length must be 0 to 5, got 6"),
+        (lambda pool: pool.free(-1), ValueError, "a sequence must be 0 to 2, got -1"),
+        (lambda pool: pool.fork(1, 0), ValueError, "child must be an empty sequence"),
+        (lambda pool: pool.reorder([0, 0]), ValueError, "one entry for each of 3 sequences, got 2"),
+        (lambda pool: pool.reorder([1, 0, 7]), ValueError, "got 7"),
+    ],
+)
+def test_bad_calls_are_named_and_change_nothing(device, call, error, message):
+    pool = make_pool(device)
+    pool.grow({0: 5})
+    before = state(pool)
+    with pytest.raises(error, match=message):
+        call(pool)
+    assert state(pool) == before
+
+
+def test_bad_pools_are_refused(device):
+    caches = make_pool(device).caches
+    for unfit in [], caches + make_pool(device, pages=7).caches:
+        with pytest.raises(ValueError, match="one or more PagedKV of one"):
+            PagePool(unfit, max_seqs=1, max_seq_len=1)
+    with pytest.raises(ValueError, match="max_seqs must be 1 to"):
+        make_pool(device, max_seqs=10**12)
+    with pytest.raises(ValueError, match="the table's size"):
+        make_pool(device, pages=64, max_seqs=2**24, max_seq_len=10**6)
