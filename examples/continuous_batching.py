@@ -100,7 +100,9 @@ def make_pool(pages, dtype, device):
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    requests = [Request(torch.randint(VOCAB, (prompt,)).tolist(), prompt + new) for prompt, new in [(5, 2), (3, 4), (6, 2)]]
+    requests = [
+        Request(torch.randint(VOCAB, (prompt,)).tolist(), prompt + new) for prompt, new in [(5, 2), (3, 4), (6, 2)]
+    ]
     serve(ToyModel().to(device, torch.float16), make_pool(8, torch.int8, device), requests)
     for request in requests:
         print(request.tokens)

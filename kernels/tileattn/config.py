@@ -1,8 +1,9 @@
 """Tile configs of the three kernels."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _TILE_SIZES = (16, 32, 64, 128, 256)
 _ACCEPTED = {
@@ -42,7 +43,7 @@ class PrefillConfig(_Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(_Checked):
-    """A program holds `block_m` queries (for dq) or keys (for dk and dv) and streams the others, `block_n` at a time."""
+    """A program holds `block_m` queries (for dq) or keys (for dk, dv) and streams the others, `block_n` at a time."""
 
     block_m: int = 64
     block_n: int = 32
@@ -65,6 +66,8 @@ class DecodeConfig(_Checked):
 
 Config = PrefillConfig | BackwardConfig | DecodeConfig
 CONFIG_TYPES: dict[str, type[Config]] = {"prefill": PrefillConfig, "backward": BackwardConfig, "decode": DecodeConfig}
+_TYPES = list(CONFIG_TYPES.values())
+_FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _TYPES}
 
 
 class Bucket(NamedTuple):
@@ -85,3 +88,23 @@ class Choice(NamedTuple):
     config: Config
     source: str  # "explicit", "tuned" (the user's table), "shipped" or "default"
     bucket: Bucket
+
+
+def pack(name: str, config: Any, *accepted: type[Config]) -> list[int] | None:
+    """Operators take plain values, so a config travels as the number of its type and then its fields."""
+    if config is None:
+        return None
+    if type(config) not in accepted:
+        wanted = " or ".join(kind.__name__ for kind in accepted)
+        raise TypeError(f"{name} must be a {wanted}, or None, got {type(config).__name__}")
+    return [_TYPES.index(type(config)), *(int(getattr(config, field)) for field in _FIELDS[type(config)])]
+
+
+def unpack(packed: list[int] | None) -> Any:
+    return packed and _unpack(*packed)
+
+
+@functools.cache
+def _unpack(number: int, *values: int) -> Config:
+    kind: Any = _TYPES[number]
+    return kind(**{name: type(_ACCEPTED[name][0])(value) for name, value in zip(_FIELDS[kind], values, strict=True)})

@@ -43,6 +43,10 @@ def is_recording() -> bool:
     return bool(_recordings)
 
 
+def compiles(device: torch.device) -> bool:
+    return not INTERPRETING and device.type != "meta"
+
+
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton compiles for and launches on the current device, wherever the tensors are."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()

@@ -65,7 +65,9 @@ def run(args: argparse.Namespace) -> int:
         title = f"{args.model} in {args.dtype}, {len(text):,} tokens"
         print_table([quality_row(row) for row in rows], title=title, notes=notes)
         if questions:
-            title = "Recall of a fact by its depth in the context (the answer's probability, and whether greedy gives it)"
+            title = (
+                "Recall of a fact by its depth in the context (the answer's probability, and whether greedy gives it)"
+            )
             print_table([recall_row(row) for row in rows], title=title)
     return 0
 

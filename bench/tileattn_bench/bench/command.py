@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="NAME=VALUE,...", help="changes the config of each kernel that has these settings")
     add("--peers", nargs="*", choices=PEERS, metavar="NAME", help=f"of {', '.join(PEERS)}; none if left empty")
     add("--gpu", type=find_card, metavar="NAME", help=f"the datasheet to use, of {', '.join(CARDS)}")
-    add("--budget", type=parse_count, metavar="SECONDS", help=f"no slow-compiling peer starts later (default: {BUDGET})")
+    add(
+        "--budget", type=parse_count, metavar="SECONDS", help=f"no slow-compiling peer starts later (default: {BUDGET})"
+    )
     add("--save", nargs="+", type=result_path, default=[], metavar="FILE", help="as .json, .md or .csv")
     add("--plot", type=plot_path, metavar="FILE", help="peak memory and the roofline, as .png, .svg or .pdf")
     add("--load", type=Path, metavar="FILE", help="show, save or plot a run saved as JSON, and measure nothing")

@@ -31,7 +31,9 @@ class Change(NamedTuple):
     def mark(self) -> str:
         if self.figure == "status":
             return "changed"
-        return "" if abs(self.new - self.old) <= self.noise * self.old else FIGURES[self.figure][1 + (self.new > self.old)]
+        return (
+            "" if abs(self.new - self.old) <= self.noise * self.old else FIGURES[self.figure][1 + (self.new > self.old)]
+        )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

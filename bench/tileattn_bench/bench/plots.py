@@ -51,7 +51,9 @@ def _memory(axes: Any, run: Run, rows: list[Row]) -> None:
         lengths, peaks = list(points), list(points.values())
         fit = f": exponent {growth_exponent(lengths, peaks):.2f}" if len(points) > 1 else ""
         if points:
-            axes.plot(lengths, peaks, style, color=_colour(name), label=name + fit, mfc="none" if name == "sdpa" else None)
+            axes.plot(
+                lengths, peaks, style, color=_colour(name), label=name + fit, mfc="none" if name == "sdpa" else None
+            )
         if name == "naive" and own:
             analytic = [row.case.seq for row in own], [row.analytic_bytes for row in own]
             axes.plot(*analytic, ":", color=_colour(name), label="two matrices of scores, analytic")
@@ -61,7 +63,9 @@ def _memory(axes: Any, run: Run, rows: list[Row]) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(lambda value, _: format_bytes(value).replace(".00", ""))
     axes.set_ylabel("peak memory of one call")
-    axes.set_title(f"Peak memory against length, on {run.gpu or 'CPU'}\nbatch {first.batch}, {', '.join(first.phrases)}")
+    axes.set_title(
+        f"Peak memory against length, on {run.gpu or 'CPU'}\nbatch {first.batch}, {', '.join(first.phrases)}"
+    )
     axes.legend(loc="upper left")
 
 
@@ -87,5 +91,7 @@ def _roofline(axes: Any, run: Run, rows: list[Row]) -> None:
     axes.set(xscale="log", yscale="log", xlabel="arithmetic intensity (FLOPs a byte)", ylabel="TFLOP/s")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, _: f"{value:,g}")
-    axes.set_title(f"Roofline on {run.gpu}" if run.measured else "Roofline: each case at its bound\nno GPU, nothing timed")
+    axes.set_title(
+        f"Roofline on {run.gpu}" if run.measured else "Roofline: each case at its bound\nno GPU, nothing timed"
+    )
     axes.legend(loc="lower right", fontsize="small")

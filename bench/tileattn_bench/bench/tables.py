@@ -50,7 +50,9 @@ def sections(run: Run) -> Iterator[Section]:
         if cases := run.cases(table):
             lines = [line for case, rows in cases.items() for line in _speed_lines(run, label(case, cases), rows)]
             decode = table == "bandwidth"
-            keys = ["timed", *["bandwidth"] * decode] if run.measured else ["traced", "scratch" if decode else "rereads"]
+            keys = (
+                ["timed", *["bandwidth"] * decode] if run.measured else ["traced", "scratch" if decode else "rereads"]
+            )
             yield Section(_title(SPEED_TITLES[table], cases), lines, [NOTES[key] for key in keys])
     yield Section("", [], NOTES["legend"].splitlines())
     problems = Counter((row.implementation, row.status, row.reason) for row in run.rows if row.status != "ok")
@@ -80,7 +82,9 @@ def _heading(run: Run) -> list[str]:
     if run.measured:
         lines.append(f"Roofs measured in this run (device copy, bf16 matmul): {describe(run.measured)}")
     else:
-        lines.append("No time or bandwidth is shown, because only a GPU can give one. The kernels ran in the interpreter.")
+        lines.append(
+            "No time or bandwidth is shown, because only a GPU can give one. The kernels ran in the interpreter."
+        )
     return lines + ([f"{run.card} datasheet: {describe(run.datasheet)}"] if run.datasheet else [])
 
 

@@ -9,7 +9,21 @@ from tileattn_bench.plan.layers import EMPTY, FULL, RECURRENT, WINDOW_FIELDS, la
 from tileattn_bench.plan.model import Model, Stack
 
 # Families in which no num_key_value_heads means as many as query heads. In the others it means the class's default.
-MULTI_HEAD = ("llama", "gpt2", "gptj", "gpt_neox", "opt", "bloom", "mpt", "codegen", "phi", "phi3", "olmo", "stablelm", "nemotron")
+MULTI_HEAD = (
+    "llama",
+    "gpt2",
+    "gptj",
+    "gpt_neox",
+    "opt",
+    "bloom",
+    "mpt",
+    "codegen",
+    "phi",
+    "phi3",
+    "olmo",
+    "stablelm",
+    "nemotron",
+)
 # Families whose head dim need not be hidden_size / num_attention_heads, by the start of their name.
 FREE_HEAD_DIM = ("gemma", "qwen3", "gpt_oss", "llama4", "glm", "ministral3", "minimax", "nemotron_h", "seed_oss")
 # Each changes the cache in a way that the planner does not model.

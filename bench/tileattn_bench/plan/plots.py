@@ -59,11 +59,15 @@ def _memory(axes: Any, plans: Mapping[str, Plan], over: str) -> None:
     axes.axhspan(0, weights, color="0.82", label=f"weights, {format_bytes(weights * GB)}")
     axes.axhspan(weights, base, color="0.93", label=f"reserve, {format_bytes(setup.reserve)}")
     for (name, result, colour, capped), limit in zip(lines, limits, strict=True):
-        *curve, last = [(_version(each, capped).total_bytes or 0) / GB for each in _along(result.setup, over, [*values, limit or 1])]
+        *curve, last = [
+            (_version(each, capped).total_bytes or 0) / GB for each in _along(result.setup, over, [*values, limit or 1])
+        ]
         axes.plot(values, curve, ":" if capped else "-", color=colour, label=name)
         if 0 < limit <= end:
             _mark(axes, (limit, last), f"{limit:,}", colour, above=True)
-    axes.axhline(capacity, color="black", linestyle="--", linewidth=1, label=f"capacity, {format_bytes(setup.card.capacity)}")
+    axes.axhline(
+        capacity, color="black", linestyle="--", linewidth=1, label=f"capacity, {format_bytes(setup.card.capacity)}"
+    )
     fixed = f"context {setup.context:,}" if over == "batch" else f"batch {setup.batch:,}"
     axes.set(title=f"Weights and cache at {fixed}", ylabel="GB per GPU", xlim=(0, end))
     axes.set(ylim=(0, HEADROOM * max(capacity, base)), xticks=range(0, end + 1, step))

@@ -23,7 +23,10 @@ def hardware(setup: Setup) -> str:
 
 def print_plan(result: Plan) -> None:
     setup, model = result.setup, result.setup.model
-    print(f"{model.name}:", "; ".join([f"{model.params or 0:,} parameters"] * bool(model.params) + [*map(str, model.stacks)]))
+    print(
+        f"{model.name}:",
+        "; ".join([f"{model.params or 0:,} parameters"] * bool(model.params) + [*map(str, model.stacks)]),
+    )
     print(f"{hardware(setup)}, batch {setup.batch:,}, context {setup.context:,}, ", end="")
     print(f"{setup.weight_dtype} weights, {setup.kv_dtype} cache in pages of {setup.page_size:,}\n")
 
@@ -35,7 +38,9 @@ def print_plan(result: Plan) -> None:
             "Capped frees the pages that have left a sliding window; engines differ. Both read only the window."
         )
     memory = {
-        f"{name} {system}".strip(): {line: _size(size, binary=system == "binary") for line, size in _sizes(each).items()}
+        f"{name} {system}".strip(): {
+            line: _size(size, binary=system == "binary") for line, size in _sizes(each).items()
+        }
         for name, each in versions.items()
         for system in ("decimal", "binary")
     }
@@ -66,7 +71,11 @@ def print_search(results: Sequence[Plan], setup: Setup) -> None:
         for each in results
     ]  # fmt: skip
     nothing = "Nothing fits, on any number of GPUs that the heads divide among."
-    print_table(rows, title=f"The fewest {setup.card.name}s for each precision; sizes are per GPU and speeds are bounds", notes=[nothing] * (not rows))
+    print_table(
+        rows,
+        title=f"The fewest {setup.card.name}s for each precision; sizes are per GPU and speeds are bounds",
+        notes=[nothing] * (not rows),
+    )
 
 
 def _print_columns(columns: Mapping[str, Row], *, corner: str = "", title: str = "", notes: Sequence[str] = ()) -> None:

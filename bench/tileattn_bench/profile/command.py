@@ -55,7 +55,11 @@ def run(args: argparse.Namespace) -> int:
     else:
         notes = [f"Peak: {format_bytes(peak, binary=True)} beyond the inputs. One matrix of scores is {_scores(case)}."]
         notes += ["The trace's times are the CPU's, not a GPU's."] * bool(args.trace and device.type == "cpu")
-        print_table([_row(owner) for owner in _folded(found, SMALL * peak)], title=f"{args.impl} on {device.type}, {case}", notes=notes)
+        print_table(
+            [_row(owner) for owner in _folded(found, SMALL * peak)],
+            title=f"{args.impl} on {device.type}, {case}",
+            notes=notes,
+        )
     return 0
 
 
@@ -105,7 +109,9 @@ def _folded(found: list[Owner], least: float) -> list[Owner]:
     small = [owner for owner in found if owner.allocated_bytes < least]
     if len(small) < 2:
         return found
-    totals = map(sum, zip(*((each.allocations, each.allocated_bytes, each.bytes_at_peak) for each in small), strict=True))
+    totals = map(
+        sum, zip(*((each.allocations, each.allocated_bytes, each.bytes_at_peak) for each in small), strict=True)
+    )
     return [owner for owner in found if owner not in small] + [Owner(f"{len(small)} smaller ones", [], *totals)]
 
 

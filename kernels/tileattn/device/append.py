@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     q_turned: View
 
 
-@triton.jit(do_not_specialize=[*SIZES, "num_pages"])
+@triton.jit(do_not_specialize=SIZES)
 def append_kernel(
     new: Tokens,
     keys: Keys,
@@ -30,7 +30,6 @@ def append_kernel(
     q_size: int,
     k_size: int,
     table_stride: int,
-    num_pages: int,
     pairs: tl.constexpr,
     interleaved: tl.constexpr,
     S: tl.constexpr,
@@ -58,8 +57,10 @@ def append_kernel(
             q_head = (block - 2 * kv_blocks) * S.block_m + tl.arange(0, S.block_m)
             is_head = q_head < S.kv_heads * S.group
             q = load_rows(at(new.q, id, token, q_head), is_head, S)
-            store_rows(at(new.q_turned, id, token, q_head), rotary_embedding(q, rope, position, pairs, interleaved), is_head, S)
-    elif real and page >= 0 and page < num_pages:
+            store_rows(
+                at(new.q_turned, id, token, q_head), rotary_embedding(q, rope, position, pairs, interleaved), is_head, S
+            )
+    elif real and page >= 0 and page < keys.pages:
         head = block // 2 * S.block_m + tl.arange(0, S.block_m)
         exists = head < S.kv_heads
         if block % 2 == 0:

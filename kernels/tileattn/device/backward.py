@@ -91,7 +91,9 @@ def dq_kernel(
             qk = tl.dot(q, tile.k[0].T, input_precision="ieee")  # (queries, keys)
             dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
             query, key = rows.position[:, None], start + tl.arange(0, S.block_n)[None, :]
-            _, ds = weights_and_gradient(qk, dp, top[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S)
+            _, ds = weights_and_gradient(
+                qk, dp, top[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S
+            )
             dq = tl.dot(ds.to(q.dtype), tile.k[0], dq, input_precision="ieee")
     store_rows(at(grads.dq, id, rows.token, rows.head), dq * scoring.scale, rows.exists, S)
 

@@ -17,6 +17,7 @@ class Keys(NamedTuple):
     k_scale: View  # these three may be None
     v_scale: View
     k_offset: View
+    pages: int
     page_size: int
 
 
@@ -48,6 +49,7 @@ def load_keys(
         v = (load_tile(keys.v, tma[1], seq.id, seq.k_start + start, head, mask, S),)
     else:
         page, slot = page_and_slot(batch, seq.id, start, step, mask, keys.page_size, S)
+        page = tl.minimum(page.to(tl.uint32), tl.cast(keys.pages - 1, tl.uint32))  # a wrong id stays in the cache
         k_rows, v_rows = at(keys.k, page, slot, head), at(keys.v, page, slot, head)
         if S.code:
             k, v = load_halves(k_rows, mask, S), load_halves(v_rows, mask, S)

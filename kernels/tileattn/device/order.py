@@ -10,7 +10,13 @@ PROBES = tl.constexpr(128)
 
 @triton.jit
 def my_tile(
-    batch: Batch, cu: tl.tensor, tokens: int, section: int, rows_per_token: tl.constexpr, late_first: tl.constexpr, S: tl.constexpr
+    batch: Batch,
+    cu: tl.tensor,
+    tokens: int,
+    section: int,
+    rows_per_token: tl.constexpr,
+    late_first: tl.constexpr,
+    S: tl.constexpr,
 ) -> tuple:
     """(sequence, KV head, first row). Under a causal mask the longest tiles start first, so the last wave is short."""
     program = tl.program_id(0)
@@ -34,7 +40,9 @@ def my_tile(
 
 
 @triton.jit
-def find_place(cu: tl.tensor, size: int, tokens: int, place: tl.tensor, rows_per_token: tl.constexpr, S: tl.constexpr) -> tuple:
+def find_place(
+    cu: tl.tensor, size: int, tokens: int, place: tl.tensor, rows_per_token: tl.constexpr, S: tl.constexpr
+) -> tuple:
     """Sequence i's tiles start at place cu[i] // block_m + i, in rows: room for all, with no prefix sum."""
     id, first, candidates = place * 0, place * 0, size + 1
     while candidates > 1:

@@ -66,7 +66,9 @@ def score_factor(scoring: Scoring, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scores(x: tl.tensor, query: tl.tensor, key: tl.tensor, slope: tl.tensor, scoring: Scoring, S: tl.constexpr) -> tuple:
+def scores(
+    x: tl.tensor, query: tl.tensor, key: tl.tensor, slope: tl.tensor, scoring: Scoring, S: tl.constexpr
+) -> tuple:
     """Softcap, then ALiBi. Also gives the softcap's derivative, which only the backward pass keeps."""
     derivative = 1.0
     if S.softcap:

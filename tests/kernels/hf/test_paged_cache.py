@@ -69,7 +69,9 @@ def test_copy_crop_repeat_select_and_reset(pair, batch):
 def test_8_bit_pages_equal_the_reference_quantiser(pair, batch, name):
     eager, ours = pair("llama", num_hidden_layers=1)  # so that both quantise the very same K and V
     form, tokens = FORMATS[name], batch["input_ids"][:1]
-    paged = PagedCache(ours.config, form.dtype, page_size=2, scale=form.scale, rotate=form.rotate, k_offset=form.k_offset)
+    paged = PagedCache(
+        ours.config, form.dtype, page_size=2, scale=form.scale, rotate=form.rotate, k_offset=form.k_offset
+    )
     actual, expected = (
         torch.cat([logits(model, cache, input_ids=chunk) for chunk in tokens.split([6, 1], 1)], 1)
         for model, cache in [(ours, paged), (eager, SimulatedCache(eager.config, form))]

@@ -1,0 +1,76 @@
+"""Checks of arguments that need no look at their data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn.runtime import INTERPRETING
+
+COMPUTE = (torch.float16, torch.bfloat16, torch.float32)
+EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+INDEX = (torch.int32, torch.int64)
+LONGEST = 2**30  # tokens: a position plus a window then fits 32 bits
+
+Dtypes = tuple[torch.dtype, ...]
+
+
+def check_kind(name: str, x: object, dtypes: Dtypes, device: torch.device | None) -> None:
+    """A device of None stands for any on which the kernels run."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(str(dtype) for dtype in dtypes)}, got {x.dtype}")
+    if device is None:
+        if not (x.is_cuda or x.is_meta or (INTERPRETING and x.device.type == "cpu")):
+            raise ValueError(
+                f"{name} must be on a CUDA device, got {x.device}. "
+                "For CPU tensors, set TRITON_INTERPRET=1 before Python starts"
+            )
+    elif x.device != device:
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {x.device}")
+
+
+def check_tensor(name: str, x: Any, dtypes: Dtypes, device: torch.device | None, **axes: int | None) -> None:
+    """`axes` names each axis in order, with the size that it must have, or None for any."""
+    check_kind(name, x, dtypes, device)
+    if x.ndim == len(axes):
+        for wanted, size in zip(axes.values(), x.shape, strict=True):
+            if wanted is not None and wanted != size:
+                break
+        else:
+            return
+    shape = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+    raise ValueError(f"{name} must have shape ({shape}), got {tuple(x.shape)}")
+
+
+def check_writable(name: str, x: Tensor, rows: bool = True) -> None:
+    strides = x.stride()
+    if rows and strides[-1] != 1:
+        raise ValueError(f"{name} must have stride 1 on its last axis, got strides {strides}")
+    if x.numel() and any(stride == 0 and size > 1 for stride, size in zip(strides, x.shape, strict=True)):
+        raise ValueError(f"{name} is written to, so it must not be a broadcast view, got strides {strides}")
+
+
+def check_int(name: str, value: Any, least: int, most: int = 2**63 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if value < least or (most < 2**63 - 1 and value > most):
+        raise ValueError(
+            f"{name} must be {f'from {least} to {most}' if value > most else f'at least {least}'}, got {value}"
+        )
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def check_head_dim(name: str, dim: int) -> None:
+    if dim % 8 or not 16 <= dim <= 256:
+        raise ValueError(f"the head dim of {name} must be a multiple of 8 from 16 to 256, got {dim}")
+
+
+def check_groups(heads: int, kv_heads: int) -> None:
+    if not heads or not kv_heads or heads % kv_heads:
+        raise ValueError(f"q's heads must be a positive multiple of the KV heads, got {heads} and {kv_heads}")

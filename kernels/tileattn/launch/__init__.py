@@ -1,0 +1,1 @@
+"""The host side of each kernel: its config, arguments and grid."""

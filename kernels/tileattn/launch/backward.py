@@ -1,0 +1,60 @@
+"""The operator behind the gradients of attention and varlen_attention."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tileattn import runtime
+from tileattn.config import Choice, unpack
+from tileattn.device.backward import Gradients, dkdv_kernel, dq_kernel
+from tileattn.launch.arguments import alignment, cdiv, descriptors, rows, view
+from tileattn.launch.call import KV, Call, Options, Packing
+from tileattn.launch.choice import choose, tiled
+from tileattn.runtime import Launch
+
+
+def results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), _row_values(q)
+
+
+def _row_values(q: Tensor) -> Tensor:
+    """Shaped like the LSE, with each head's tokens side by side and aligned for wide loads."""
+    *batch, tokens, heads, _ = q.shape
+    padded = 16 * cdiv(tokens, 16)
+    strides = (*[heads * padded] * len(batch), 1, padded)
+    return torch.empty_strided(q.shape[:-1], strides, dtype=torch.float32, device=q.device)
+
+
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    packing: Packing,
+    options: Options,
+    config: list[int] | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dq, dk, dv, and each row's delta, from which a sink's gradient follows."""
+    call = Call(q, rows(out), lse, KV(rows(k), rows(v)), None, packing, options)
+    d_out, (dq, dk, dv, delta) = rows(d_out), results(q, k, v)
+    grads = Gradients(*(view(x, call.packed) for x in (d_out, d_lse, dq, dk, dv, _row_values(q), delta)))
+    call.facts["align"] = math.gcd(call.facts["align"], alignment(grads.d_out))
+
+    def build(choice: Choice) -> list[Launch]:
+        S, q_rows = call.spec(choice.config), call.q_size * call.group
+        launches = []
+        for kernel, held, streamed, length in (
+            (dq_kernel, q_rows, call.kv[:2], call.k_size),
+            (dkdv_kernel, call.k_size, (call.q, d_out), q_rows),
+        ):
+            tma = descriptors(streamed, S) if call.may_use_tma(choice.config) else (None, None)
+            args = call.queries, call.keys, *tma, grads, call.scoring, call.index, *call.sizes, call.section(length)
+            launches.append(tiled(kernel, call.tiles(held, S.block_m), args, S, choice))
+        return launches
+
+    runtime.run(choose(call, call.bucket("backward", packing.max_seqlen_q), unpack(config), build), q.device)
+    return dq, dk, dv, delta
