@@ -67,6 +67,7 @@ def decode_step(
     block_table: Tensor,
     seq_lens: Tensor,
     *,
+    causal: bool = True,
     rope: Rope | None = None,
     scale: float | None = None,
     window: tuple[int, int] = (-1, -1),
@@ -80,7 +81,7 @@ def decode_step(
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Any:
-    """Store k and v at each sequence's last q_len positions, then attend causally, in at most three launches.
+    """Store k and v at each sequence's last q_len positions, then attend, in at most three launches.
 
     q is (batch, q_len, heads, dim), and k and v alike. `seq_lens` already counts the new tokens.
     """
@@ -93,7 +94,7 @@ def decode_step(
     if rope is not None:
         check_rope(rope, q)
     packing = _packing(q, cache, block_table, seq_lens, batch, None, None, max_seqlen_k)
-    options = checked_options(q, batch, True, scale, window, softcap, alibi_slopes, sinks)
+    options = checked_options(q, batch, causal, scale, window, softcap, alibi_slopes, sinks)
     plan = _plan(config, num_splits, batch_invariant)
     out, lse = _results(q, out, return_lse)
     turn = (None, None, False, None) if rope is None else rope

@@ -9,7 +9,7 @@ from tileattn.device.attend import Queries
 from tileattn.device.keys import Keys, load_keys
 from tileattn.device.order import my_tile
 from tileattn.device.scores import LOG2E, Scoring, head_values, score_factor, scores, visible
-from tileattn.device.sequences import SIZES, Batch, Index, query_rows, sequence
+from tileattn.device.sequences import SIZES, Batch, Index, extent, query_rows, sequence
 from tileattn.device.spec import tiled_name
 from tileattn.device.tiles import key_span, query_span, tile_count, tile_start, within
 from tileattn.device.views import View, at, load_rows, load_tile, load_values, store_rows
@@ -117,10 +117,11 @@ def dkdv_kernel(
     batch = Batch(index, size, q_size, k_size, table_stride)
     id, kv_head, first = my_tile(batch, index.cu_k, k_size, section, 1, False, S)
     seq = sequence(batch, id)
-    if first >= seq.k_len:
+    tokens = extent(index.cu_k, id, size, k_size)[1]  # padding too, whose gradients are zeros
+    if first >= tokens:
         return
     key = first + tl.arange(0, S.block_m)
-    token, exists = seq.k_start + key, key < seq.k_len
+    token, exists = seq.k_start + key, key < tokens
     k = load_rows(at(keys.k, id, token, kv_head), exists, S)
     v = load_rows(at(keys.v, id, token, kv_head), exists, S)
 

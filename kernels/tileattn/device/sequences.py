@@ -70,6 +70,8 @@ def sequence(batch: Batch, id: tl.tensor) -> Sequence:
     """`id` may be a vector."""
     q_start, q_len = extent(batch.index.cu_q, id, batch.size, batch.q_size)
     k_start, k_len = extent(batch.index.cu_k, id, batch.size, batch.k_size)
+    if batch.index.cu_k is not None:
+        k_len = tl.where(id < batch.size, k_len, 0)  # padding is not attended to
     if batch.index.seq_lens is not None:
         k_len = bounded(batch.index.seq_lens + id, id < batch.size, 0, batch.k_size)
     return Sequence(id, q_start, q_len, k_start, k_len)
