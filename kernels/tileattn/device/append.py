@@ -89,7 +89,7 @@ def write(
     exists = head < S.kv_heads
     if S.rotate:
         x = hadamard(x.to(tl.float32), S)
-    if S.code:
+    if S.quantised:
         x = x.to(tl.float32)
         if token_scales:
             scale = fitting_scale(x, S.code)

@@ -28,7 +28,7 @@ class Queries(NamedTuple):
 class Query(NamedTuple):
     """Rows of q in the cache's terms: q·k is `gain` times their product with the stored key, plus `shift`."""
 
-    parts: tuple  # cut like a Tile's k
+    parts: tl.tuple  # cut like a Tile's k
     gain: tl.tensor
     shift: tl.tensor
 
@@ -37,7 +37,7 @@ class Query(NamedTuple):
 def attend(
     q: View,
     keys: Keys,
-    tma: tuple,
+    tma: tl.tuple,
     batch: Batch,
     scoring: Scoring,
     seq: Sequence,
@@ -94,7 +94,7 @@ def load_query(view: View, keys: Keys, seq: Sequence, rows: Rows, S: tl.constexp
         shift = tl.sum(q * load_offset(keys, rows.kv_head + tl.zeros([1], tl.int32), None, S), 1)
     if S.rotate:
         q = hadamard(q.to(tl.float32), S)
-    if S.code:
+    if S.quantised:
         if not S.fp32:
             size = tl.maximum(exponent(tl.max(tl.abs(q.to(tl.float32)), 1)), -100) - FP16_EXPONENT
             q, gain = (q * power_of_two(-size)[:, None]).to(tl.float16), power_of_two(size)
@@ -107,7 +107,7 @@ def load_query(view: View, keys: Keys, seq: Sequence, rows: Rows, S: tl.constexp
 
 
 @triton.jit
-def product(q: tuple, k: tuple) -> tl.tensor:
+def product(q: tl.tuple, k: tl.tuple) -> tl.tensor:
     x = tl.zeros([q[0].shape[0], k[0].shape[0]], tl.float32)
     for i in tl.static_range(len(q)):
         x = tl.dot(q[i], k[i].to(q[i].dtype).T, x, input_precision="ieee")
@@ -124,7 +124,7 @@ def peak(x: tl.tensor, v_scale: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def accumulate(acc: tuple, decay: tl.tensor, p: tl.tensor, v: tuple) -> tuple:
+def accumulate(acc: tl.tuple, decay: tl.tensor, p: tl.tensor, v: tl.tuple) -> tuple:
     sums = ()
     for i in tl.static_range(len(v)):
         sums += (tl.dot(p, v[i].to(p.dtype), acc[i] * decay, input_precision="ieee"),)  # type: ignore[assignment]
@@ -132,9 +132,9 @@ def accumulate(acc: tuple, decay: tl.tensor, p: tl.tensor, v: tuple) -> tuple:
 
 
 @triton.jit
-def restore(acc: tuple, keys: Keys, rows: Rows, S: tl.constexpr) -> tl.tensor:
+def restore(acc: tl.tuple, keys: Keys, rows: Rows, S: tl.constexpr) -> tl.tensor:
     """From the cache's terms back to the caller's."""
-    if S.code:
+    if S.quantised:
         out = tl.join(acc[0], acc[1]).reshape(S.block_m, S.block_d)
         if not S.v_token_scales:
             out *= tl.load(at(keys.v_scale, 0, 0, rows.kv_head))

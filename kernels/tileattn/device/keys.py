@@ -22,8 +22,8 @@ class Keys(NamedTuple):
 
 
 class Tile(NamedTuple):
-    k: tuple  # one (block_n, block_d), or from an 8-bit cache the even and the odd channels
-    v: tuple
+    k: tl.tuple  # one (block_n, block_d), or from an 8-bit cache the even and the odd channels
+    v: tl.tuple
     k_scale: tl.tensor  # (block_n,): ones unless the cache has a scale for each token
     v_scale: tl.tensor
 
@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 @triton.jit
 def load_keys(
     keys: Keys,
-    tma: tuple,
+    tma: tl.tuple,
     batch: Batch,
     seq: Sequence,
     head: tl.tensor,
@@ -51,7 +51,7 @@ def load_keys(
         page, slot = page_and_slot(batch, seq.id, start, step, mask, keys.page_size, S)
         page = tl.minimum(page.to(tl.uint32), tl.cast(keys.pages - 1, tl.uint32))  # a wrong id stays in the cache
         k_rows, v_rows = at(keys.k, page, slot, head), at(keys.v, page, slot, head)
-        if S.code:
+        if S.quantised:
             k, v = load_halves(k_rows, mask, S), load_halves(v_rows, mask, S)
         else:
             k, v = (load_rows(k_rows, mask, S),), (load_rows(v_rows, mask, S),)

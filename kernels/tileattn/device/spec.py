@@ -14,6 +14,7 @@ class Spec:
     block_m: int  # rows that a program holds
     block_n: int  # rows that stream past them in one step
     align: int  # bytes that the address of every row is a multiple of
+    packed: bool = False  # sequences lie end to end on the token axis
 
     # The cache
     code: str = ""  # the 8-bit format, as unpack.py names it
@@ -29,7 +30,9 @@ class Spec:
     plain: bool = False  # scores are q·k times a positive number, which can ride in exp2's multiply-add
     fp32: bool = False
 
-    tma_edges: bool = False  # rows that a mask hides are harmless to read, so edge tiles may use TMA too
+    @property
+    def quantised(self) -> bool:
+        return self.code != ""
 
 
 def tiled_name(name: str) -> Callable[[Any], str]:

@@ -59,8 +59,9 @@ def load_tile(
     view: View, tma: tl.tensor, batch: tl.tensor, start: tl.tensor, head: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """(block_n, block_d): consecutive tokens of one head. `tma` is the view's descriptor, or None."""
-    if tma is not None and (mask is None or S.tma_edges):
-        tile = tma.load([batch, head, start, 0]).reshape(S.block_n, S.block_d)
+    # TMA takes no mask. It gives zeros past the tensor's end, but reads another sequence, or keys left of a window.
+    if tma is not None and (mask is None or not (S.packed or S.left)):
+        tile = tma.load([0 if S.packed else batch, head, start, 0]).reshape(S.block_n, S.block_d)
     else:
         tile = load_rows(at(view, batch, start + tl.arange(0, S.block_n), head), mask, S)
     return tile

@@ -123,7 +123,7 @@ class Call:
             softcap=softcap > 0,
             plain=scale > 0 and not softcap and slopes is None and kv.k_scale is None,
             fp32=q.dtype == torch.float32,
-            tma_edges=not self.packed and left < 0,
+            packed=self.packed,
         )
 
     def spec(self, config: Config) -> Spec:
