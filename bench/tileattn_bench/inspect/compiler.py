@@ -141,7 +141,7 @@ def _disassemble(cubin: bytes) -> tuple[str, dict[str, int]]:
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        listing = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+        listing = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.PIPE)
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
     return listing, {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
 

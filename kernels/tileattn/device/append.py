@@ -9,7 +9,7 @@ from tileattn.device.keys import Keys, load_offset
 from tileattn.device.quantize import encode, fitting_scale
 from tileattn.device.rotations import Rotary, hadamard, rotary_embedding
 from tileattn.device.sequences import SIZES, Batch, Index, page_and_slot, sequence
-from tileattn.device.views import View, at, load_rows, store_rows
+from tileattn.device.views import Seal, View, at, load_rows, store_rows
 
 
 class Tokens(NamedTuple):
@@ -18,6 +18,7 @@ class Tokens(NamedTuple):
     slots: tl.tensor  # None: each sequence's last positions, through the block table
     q: View  # with a rotary embedding, q is turned here too, into q_turned
     q_turned: View
+    seal: Seal = None
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -92,9 +93,9 @@ def write(
     if S.quantised:
         x = x.to(tl.float32)
         if token_scales:
-            scale = fitting_scale(x, S.code)
+            scale = fitting_scale(x, S)
             tl.store(at(scales, page, slot, head), scale, exists)
         else:
             scale = tl.load(at(scales, 0, 0, head), exists, 1.0)
-        x = encode(tl.div_rn(x, scale[:, None]), S.code)
+        x = encode(tl.div_rn(x, scale[:, None]), S)
     store_rows(at(cache, page, slot, head), x, exists, S)

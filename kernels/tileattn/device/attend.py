@@ -89,7 +89,7 @@ def attend(
 @triton.jit
 def load_query(view: View, keys: Keys, seq: Sequence, rows: Rows, S: tl.constexpr) -> Query:
     q = load_rows(at(view, seq.id, rows.token, rows.head), rows.attends, S)
-    gain, shift = tl.full([S.block_m], 1.0, tl.float32), tl.zeros([S.block_m], tl.float32)
+    gain, shift = tl.full([S.block_m], 1.0, tl.float32), tl.full([S.block_m], 0.0, tl.float32)
     if keys.k_offset is not None:
         shift = tl.sum(q * load_offset(keys, rows.kv_head + tl.zeros([1], tl.int32), None, S), 1)
     if S.rotate:

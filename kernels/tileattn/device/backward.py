@@ -12,7 +12,7 @@ from tileattn.device.scores import LOG2E, Scoring, head_values, score_factor, sc
 from tileattn.device.sequences import SIZES, Batch, Index, extent, query_rows, sequence
 from tileattn.device.spec import tiled_name
 from tileattn.device.tiles import key_span, query_span, tile_count, tile_start, within
-from tileattn.device.views import View, at, load_rows, load_tile, load_values, store_rows
+from tileattn.device.views import Seal, View, at, load_rows, load_tile, load_values, store_rows
 
 
 class Gradients(NamedTuple):
@@ -24,6 +24,7 @@ class Gradients(NamedTuple):
     # What the first kernel leaves for the second, with consecutive tokens side by side:
     top: View  # the LSE in log2 units
     delta: View  # the weighted mean of a row's dp
+    seal: Seal = None
 
 
 @triton.jit
@@ -83,7 +84,7 @@ def dq_kernel(
 
     slope = head_values(scoring.slopes, id, rows.head, rows.attends)[:, None]
     span = key_span(seq, first, first + S.block_m, scoring, S)
-    dq = tl.zeros([S.block_m, S.block_d], tl.float32)
+    dq = tl.full([S.block_m, S.block_d], 0.0, tl.float32)
     for edge in tl.static_range(2):
         for step in range(tile_count(span, edge)):
             start = tile_start(span, step, edge, S)
@@ -126,7 +127,7 @@ def dkdv_kernel(
     v = load_rows(at(keys.v, id, token, kv_head), exists, S)
 
     span = query_span(seq, first, first + S.block_m, scoring, S)
-    dk, dv = tl.zeros([S.block_m, S.block_d], tl.float32), tl.zeros([S.block_m, S.block_d], tl.float32)
+    dk, dv = tl.full([S.block_m, S.block_d], 0.0, tl.float32), tl.full([S.block_m, S.block_d], 0.0, tl.float32)
     for edge in tl.static_range(2):
         for step in range(tl.where(id < size, tile_count(span, edge) * S.group, 0)):
             start, head = tile_start(span, step // S.group, edge, S), kv_head * S.group + step % S.group

@@ -17,17 +17,17 @@ from tileattn.device.scores import Scoring
 from tileattn.device.sequences import SIZES, Batch, Index, Rows, Sequence, query_rows, sequence
 from tileattn.device.spec import tiled_name
 from tileattn.device.tiles import Span, clip, key_span
-from tileattn.device.views import at, store_rows
+from tileattn.device.views import Seal, at, store_rows
 
 SCAN = tl.constexpr(256)  # sequences measured at a time
 LEAST_SHARE = tl.constexpr(2)  # tiles
-PIECES = tl.constexpr(64)  # joined at a time
 
 
 class Scratch(NamedTuple):
     states: States  # (slot, row of the tile)
     tickets: tl.tensor  # (program, 3): how many pieces the item it left open has, its sequence, and which item it is
     opened: int  # a program's slot is its id, plus this for a piece that opens its item
+    seal: Seal = None
 
 
 class Work(NamedTuple):
@@ -162,6 +162,7 @@ def combine_kernel(
     k_size: int,
     table_stride: int,
     lanes: int,  # programs that share the rows of one ticket
+    block: tl.constexpr,  # pieces joined at a time
     S: tl.constexpr,
 ) -> None:
     opener = tl.program_id(0) // lanes
@@ -174,5 +175,5 @@ def combine_kernel(
         for lane in range(tl.program_id(0) % lanes, count, lanes):
             row = lane + tl.arange(0, 1)
             rows = item_rows(batch, seq, item, row, S)
-            out, lse = merge(scratch.states, opener, scratch.opened, pieces, row, rows.exists, PIECES, S)
+            out, lse = merge(scratch.states, opener, scratch.opened, pieces, row, rows.exists, block, S)
             store_result(queries, seq, rows, out, lse, S)

@@ -8,7 +8,7 @@ import triton.language as tl
 from tileattn.device.sequences import Batch, Sequence, page_and_slot
 from tileattn.device.tiles import Span, within
 from tileattn.device.unpack import load_halves
-from tileattn.device.views import View, at, channels, load_rows, load_tile, load_values
+from tileattn.device.views import Seal, View, at, channels, load_rows, load_tile, load_values
 
 
 class Keys(NamedTuple):
@@ -19,6 +19,7 @@ class Keys(NamedTuple):
     k_offset: View
     pages: int
     page_size: int
+    seal: Seal = None
 
 
 class Tile(NamedTuple):

@@ -31,7 +31,7 @@ def merge(
     """
     rows: tl.constexpr = row.shape[0]
     top, total = tl.full([rows], LOWEST, tl.float32), tl.zeros([rows], tl.float32)
-    acc = tl.zeros([rows, S.block_d], tl.float32)
+    acc = tl.full([rows, S.block_d], 0.0, tl.float32)
     for start in range(0, count, block):
         piece = start + tl.arange(0, block)[None, :]
         state, mask = first + tl.where(piece == 0, jump, piece), exists[:, None] & (piece < count)

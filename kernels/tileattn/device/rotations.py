@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tileattn.device.views import View, at
+from tileattn.device.views import Seal, View, at
 
 
 class Rotary(NamedTuple):
@@ -13,6 +13,7 @@ class Rotary(NamedTuple):
     sin: View
     positions: View  # (batch, q_len), or None
     length: int  # of cos and sin
+    seal: Seal = None
 
 
 @triton.jit

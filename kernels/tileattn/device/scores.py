@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tileattn.device.views import View, at
+from tileattn.device.views import Seal, View, at
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
@@ -19,6 +19,7 @@ class Scoring(NamedTuple):
     right: int  # causal is a right of 0
     slopes: View  # or None
     sinks: View  # or None
+    seal: Seal = None
 
 
 @triton.jit

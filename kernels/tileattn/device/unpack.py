@@ -48,7 +48,8 @@ INT8 = tl.constexpr("""{ .reg .b32 a, b, bias;
 
 
 @triton.jit
-def unpack(words: tl.tensor, code: tl.constexpr) -> tuple:
+def unpack(words: tl.tensor, S: tl.constexpr) -> tuple:
+    code: tl.constexpr = S.code
     ptx: tl.constexpr = E4M3 if code == "e4m3" else INT8 if code == "int8" else E5M2 if code == "e5m2" else E4M3_BY_BITS
     return tl.inline_asm_elementwise(ptx, "=r,=r,r", [words], (tl.float16, tl.float16), is_pure=True, pack=2)
 
@@ -63,7 +64,7 @@ def load_halves(rows: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tuple:
         pointers, exists = channels(rows, mask, 1, S.dim, S.block_d)
         even, odd = halves(tl.load(pointers, exists, 0).to(tl.uint16))
         words = even | (odd << 8)
-    return unpack(words, S.code)
+    return unpack(words, S)
 
 
 @triton.jit

@@ -15,6 +15,11 @@ class View(NamedTuple):
     head_stride: int
 
 
+# The last field of a tuple that mixes views with anything else. Triton 3.6 forgets a nested constant, such as a stride
+# of 1, unless a constant of the outer tuple follows it.
+Seal = None
+
+
 @triton.jit
 def at(view: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     """The batch comes last because only it changes from page to page."""

@@ -34,10 +34,10 @@ def choose(
     raise ValueError(f"{problem}; use smaller tiles or fewer stages")
 
 
-def tiled(kernel: Any, programs: int, args: tuple[Any, ...], S: Spec, choice: Choice) -> Launch:
+def tiled(kernel: Any, programs: int, args: tuple[Any, ...], S: Spec, choice: Choice, **options: Any) -> Launch:
     config = choice.config
     # Fusion is Triton's default, but one that the environment can change.
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "enable_fp_fusion": True}
+    options |= {"num_warps": config.num_warps, "num_stages": config.num_stages, "enable_fp_fusion": True}
     return Launch(kernel, programs, args, {"S": S, **options}, choice)
 
 

@@ -1,5 +1,7 @@
 """The launches of a forward pass: which of the two kernels takes which sequences, and on what grid."""
 
+from typing import Any
+
 import torch
 
 from tileattn.config import Choice, DecodeConfig, PrefillConfig, unpack
@@ -18,6 +20,8 @@ PREFILL_ROWS = 128  # of a usual tile
 LONG_CONTEXT = 2048
 INVARIANT_SPLITS = 16
 COMBINE_LANES = 8
+MANY_PIECES = 16  # of one item
+SM_REGISTERS = 65536
 
 
 def forward(call: Call, plan: Plan) -> list[Launch]:
@@ -71,18 +75,25 @@ def _decode(call: Call, plan: Plan, config: DecodeConfig | None, splits: int, sh
         else:
             programs = opened = call.gpu.sm_count * choice.config.programs_per_sm
         scratch = _scratch(call, programs, opened, rows if pieces != 1 else 0)
-        args = call.queries, call.keys, call.scoring, scratch, call.index, *call.sizes, short, pieces or None
-        launches = [tiled(decode_kernel, programs, args, S, choice)]
-        if pieces != 1:
-            lanes = min(rows, COMBINE_LANES)
-            combine = call.queries, scratch, call.index, *call.sizes, lanes
-            launches.append(Launch(combine_kernel, programs * lanes, combine, {"S": S, "enable_fp_fusion": True}))
-        return launches
+        args: tuple[Any, ...] = call.queries, call.keys, call.scoring, scratch, call.index, *call.sizes, short, pieces or None
+        decode = tiled(decode_kernel, programs, args, S, choice, maxnreg=_register_limit(choice.config))
+        if pieces == 1:
+            return [decode]
+        lanes, many = min(rows, COMBINE_LANES), (pieces or programs // (call.batch * call.kv_heads or 1)) > MANY_PIECES
+        tile = {"block": 64 if many else 8, "num_warps": 8 if many else 1, "S": S, "enable_fp_fusion": True}
+        args = call.queries, scratch, call.index, *call.sizes, lanes
+        return [decode, Launch(combine_kernel, programs * lanes, args, tile)]
 
     if not call.q.numel():
         return []
     bucket = call.bucket("decode", 1 if plan.batch_invariant else q_len)
     return choose(call, bucket, config, build, tuned=not plan.batch_invariant)
+
+
+def _register_limit(config: DecodeConfig) -> int:
+    """Even shares end together only if all the programs of an SM are on it at once."""
+    share = SM_REGISTERS // (config.programs_per_sm * config.num_warps * 32) // 8 * 8
+    return min(max(share, 64), 255)
 
 
 def _scratch(call: Call, programs: int, opened: int, rows: int) -> Scratch:
