@@ -1,6 +1,7 @@
 """The paged KV cache, and writing to it."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -41,6 +42,8 @@ class PagedKV:
     v_scale: Tensor | None = None
     rotate: bool = False
     k_offset: Tensor | None = None
+
+    _early_queries: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_tensor("k", self.k, COMPUTE + EIGHT_BIT, None, pages=None, page_size=None, kv_heads=None, dim=None)
@@ -137,7 +140,7 @@ def open_cache(cache: PagedKV, *inputs: Tensor) -> tuple[KV, Dtypes, tuple[Tenso
     """Its tensors, the types that q, k and v may have with it, and `inputs` as autocast leaves them."""
     if not isinstance(cache, PagedKV):
         raise TypeError(f"cache must be a PagedKV, got {type(cache).__name__}")
-    kv = KV(cache.k, cache.v, cache.k_scale, cache.v_scale, cache.k_offset, cache.rotate)
+    kv = KV(cache.k, cache.v, cache.k_scale, cache.v_scale, cache.k_offset, cache.rotate, cache._early_queries)
     if cache.k_scale is None:
         return kv, (cache.dtype,), autocast(*inputs, dtype=cache.dtype)
     return kv, COMPUTE, autocast(*inputs)

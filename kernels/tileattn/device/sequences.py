@@ -83,7 +83,7 @@ def query_rows(batch: Batch, seq: Sequence, kv_head: tl.tensor, row: tl.tensor, 
     position = query + (seq.k_len - seq.q_len)
     exists = query < seq.q_len
     attends = exists & (seq.id < batch.size)
-    if batch.index.seq_lens is not None:
+    if not S.early_queries:
         attends = attends & (position >= 0)
     return Rows(kv_head, kv_head * S.group + row % S.group, seq.q_start + query, position, exists, attends)
 

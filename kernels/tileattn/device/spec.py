@@ -15,6 +15,7 @@ class Spec:
     block_n: int  # rows that stream past them in one step
     align: int  # bytes that the address of every row is a multiple of
     packed: bool = False  # sequences lie end to end on the token axis
+    early_queries: bool = True  # those before position 0 attend; otherwise they are padding
 
     # The cache
     code: str = ""  # the 8-bit format, as unpack.py names it

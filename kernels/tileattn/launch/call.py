@@ -30,6 +30,7 @@ class KV(NamedTuple):
     v_scale: Tensor | None = None
     k_offset: Tensor | None = None
     rotate: bool = False
+    early_queries: bool = True  # whether queries before position 0 attend, or are padding
 
 
 class Paging(NamedTuple):
@@ -61,7 +62,7 @@ class Plan(NamedTuple):
 
 def keys_of(kv: KV, gpu: Gpu, paged: bool) -> tuple[Keys, dict[str, Any]]:
     """The kernels' argument, and the fields of Spec that describe it."""
-    k, v, k_scale, v_scale, k_offset, rotate = kv
+    k, v, k_scale, v_scale, k_offset, rotate, early_queries = kv
     shape, code = k.shape, CODES.get(k.dtype, "")
     pages, page_size = shape[:2] if paged else (0, 0)
     facts: dict[str, Any] = {
@@ -70,6 +71,7 @@ def keys_of(kv: KV, gpu: Gpu, paged: bool) -> tuple[Keys, dict[str, Any]]:
         "block_d": max(power_of_two(shape[-1]), 32 if code else 16),  # a product is at least 16 channels deep
         "page_size": page_size if page_size == power_of_two(page_size) else 0,
         "rotate": rotate,
+        "early_queries": early_queries,
     }
     scales: list[Any] = [None, None]
     if k_scale is not None and v_scale is not None:

@@ -75,7 +75,16 @@ def _decode(call: Call, plan: Plan, config: DecodeConfig | None, splits: int, sh
         else:
             programs = opened = call.gpu.sm_count * choice.config.programs_per_sm
         scratch = _scratch(call, programs, opened, rows if pieces != 1 else 0)
-        args: tuple[Any, ...] = call.queries, call.keys, call.scoring, scratch, call.index, *call.sizes, short, pieces or None
+        args: tuple[Any, ...] = (
+            call.queries,
+            call.keys,
+            call.scoring,
+            scratch,
+            call.index,
+            *call.sizes,
+            short,
+            pieces or None,
+        )
         decode = tiled(decode_kernel, programs, args, S, choice, maxnreg=_register_limit(choice.config))
         if pieces == 1:
             return [decode]

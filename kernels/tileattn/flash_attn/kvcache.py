@@ -1,0 +1,122 @@
+"""Inference on a contiguous or a paged cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileattn import Rope, append_kv, decode_step, paged_attention
+from tileattn.checks import INDEX, check_tensor
+from tileattn.flash_attn.conventions import Cache, options, softmax_lse
+from tileattn.rope import check_rope
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`cache_seqlens` is each sequence's length before k and v are appended."""
+    if cache_leftpad is not None:
+        raise ValueError("tileattn does not support cache_leftpad; start each sequence at position 0")
+    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("k and v must be given together, and so must rotary_cos and rotary_sin")
+    if k is None and rotary_cos is not None:
+        raise ValueError("rotary_cos and rotary_sin need k and v")
+    if k is not None and cache_seqlens is None:
+        raise ValueError("k and v need cache_seqlens, which says where they go")
+    cache = Cache(k_cache, v_cache)
+    check_tensor("q", q, (cache.dtype,), cache.device, batch=None, q_len=None, heads=None, dim=cache.head_dim)
+    table, lengths = _paging(cache, q.shape[0], block_table, cache_batch_idx, cache_seqlens)
+    given = options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    given |= {"num_splits": num_splits, "return_lse": return_softmax_lse}
+
+    if k is None or v is None:
+        result = paged_attention(q, cache, table, lengths, **given)
+    else:
+        heads = {"kv_heads": cache.kv_heads, "dim": cache.head_dim}
+        check_tensor("k", k, (q.dtype,), q.device, batch=q.shape[0], new_tokens=None, **heads)
+        check_tensor("v", v, (q.dtype,), q.device, batch=q.shape[0], new_tokens=k.shape[1], **heads)
+        rope = (
+            None if rotary_cos is None or rotary_sin is None else Rope(rotary_cos, rotary_sin, bool(rotary_interleaved))
+        )
+        # With no mask, FlashAttention turns every query by the position of the first.
+        advances = given["causal"] or given["window"] != (-1, -1) or q.shape[1] == 1
+        if k.shape[1] == q.shape[1] and (rope is None or advances):
+            result = decode_step(q, k, v, cache, table, lengths + k.shape[1], rope=rope, **given)
+        else:
+            result = _unfused_step(q, k, v, cache, table, lengths, rope, advances, given)
+    return (result[0], softmax_lse(result[1])) if return_softmax_lse else result
+
+
+def _paging(
+    cache: Cache, batch: int, table: Tensor | None, rows: Tensor | None, lengths: int | Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A contiguous cache is a paged one with one page for each sequence."""
+    device = cache.device
+    if rows is not None:
+        check_tensor("cache_batch_idx", rows, INDEX, device, batch=batch)
+    if table is not None:
+        check_tensor("block_table", table, INDEX, device, batch=batch if rows is None else None, pages=None)
+        table = table if rows is None else table[rows]
+    elif rows is not None:
+        table = rows[:, None]
+    elif batch <= cache.num_pages:
+        table = torch.arange(batch, dtype=torch.int32, device=device)[:, None]
+    else:
+        raise ValueError(f"k_cache must hold each of q's {batch} sequences, got {cache.num_pages}")
+    if lengths is None or isinstance(lengths, int):
+        length = table.shape[1] * cache.page_size if lengths is None else lengths
+        lengths = torch.full((batch,), length, dtype=torch.int32, device=device)
+    check_tensor("cache_seqlens", lengths, INDEX, device, batch=batch)
+    return table, lengths
+
+
+def _unfused_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Cache,
+    table: Tensor,
+    lengths: Tensor,
+    rope: Rope | None,
+    advances: bool,
+    given: dict[str, Any],
+) -> Any:
+    """For new keys that do not pair off with the queries."""
+    positions = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
+    if rope is not None:
+        check_rope(rope, q)
+        q = _turned(q, rope, lengths[:, None] + advances * torch.arange(q.shape[1], device=q.device))
+        k = _turned(k, rope, positions)
+    after = lengths + k.shape[1]
+    paged_attention(q[:, :0], cache, table, after, **given)  # refuses bad input while the cache is still untouched
+    columns = (positions // cache.page_size).clamp(0, table.shape[1] - 1)
+    slots = table.gather(1, columns).long() * cache.page_size + positions % cache.page_size
+    append_kv(cache, k.flatten(0, 1), v.flatten(0, 1), slots.flatten())
+    return paged_attention(q, cache, table, after, **given)
+
+
+def _turned(x: Tensor, rope: Rope, positions: Tensor) -> Tensor:
+    pairs = rope.cos.shape[1]
+    cos, sin = (table[positions].float().unsqueeze(-2) for table in (rope.cos, rope.sin))
+    shape, axis = ((pairs, 2), -1) if rope.interleaved else ((2, pairs), -2)
+    a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], -1)
