@@ -9,6 +9,7 @@ _TILE_SIZES = (16, 32, 64, 128, 256)
 _ACCEPTED = {
     "block_m": _TILE_SIZES,
     "block_n": _TILE_SIZES,
+    "dq_block_n": _TILE_SIZES,
     "num_warps": (1, 2, 4, 8, 16),
     "num_stages": range(1, 13),
     "programs_per_sm": range(1, 33),
@@ -43,10 +44,11 @@ class PrefillConfig(_Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardConfig(_Checked):
-    """A program holds `block_m` queries (for dq) or keys (for dk, dv) and streams the others, `block_n` at a time."""
+    """A program holds `block_m` queries (for dq) or keys (for dk, dv) and streams the others past them."""
 
     block_m: int = 64
-    block_n: int = 32
+    block_n: int = 32  # queries
+    dq_block_n: int = 32  # keys
     num_warps: int = 4
     num_stages: int = 2
     tma: bool = True

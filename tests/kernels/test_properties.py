@@ -62,7 +62,7 @@ COMMON = {
 TRAINING = {
     "backward": st.booleans(),
     "config": st.none() | prefill_configs,
-    "backward_config": st.none() | configs(BackwardConfig, tma=st.booleans()),
+    "backward_config": st.none() | configs(BackwardConfig, dq_block_n=one_of(16, 64), tma=st.booleans()),
 }
 PAGED = {
     "kv_dtype": one_of(None, *EIGHT_BIT),

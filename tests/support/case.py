@@ -77,7 +77,7 @@ class Case:
 
 # Small tiles, so that short sequences have whole tiles, edge tiles and a ragged end.
 PREFILL_TILES = PrefillConfig(block_m=32, block_n=16)
-BACKWARD_TILES = BackwardConfig(block_m=32, block_n=16)
+BACKWARD_TILES = BackwardConfig(block_m=32, block_n=16, dq_block_n=16)
 DECODE_TILES = DecodeConfig(block_n=16)
 
 DENSE = Case("dense", ((21, 52),) * 2, config=PREFILL_TILES)

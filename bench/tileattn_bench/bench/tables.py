@@ -13,7 +13,8 @@ ABSENT = ("not installed", "unsupported")  # these get one row at the end, and n
 MEMORY_TITLES = {"prefill": "forward", "backward": "forward and backward", "decode": "decode"}
 SPEED_TITLES = {"bandwidth": "Bandwidth of paged decode", "prefill": "Prefill", "backward": "Backward"}
 SHORT_SETTINGS = {
-    "block_m=": "", ",block_n=": "x", ",num_warps=": " w", ",num_stages=": " s", ",programs_per_sm=": " p",
+    "block_m=": "", ",block_n=": "x", ",dq_block_n=": "/",
+    ",num_warps=": " w", ",num_stages=": " s", ",programs_per_sm=": " p",
     ",num_splits=0": "", ",num_splits=": " n", ",tma=true": " tma", ",tma=false": "",
 }  # fmt: skip
 NOTES = {

@@ -12,7 +12,7 @@ from tileattn_bench.workload import KV_DTYPES, Case
 
 GRIDS = {
     "prefill": "block_m=64,128,256,block_n=32,64,128,num_warps=4,8",
-    "backward": "block_m=32,64,128,block_n=16,32,64,128,num_warps=4,8",
+    "backward": "block_m=32,64,128,block_n=16,32,64,dq_block_n=32,64,128,num_warps=4,8",
     "decode": "block_n=32,64,128,256,num_warps=2,4,8,programs_per_sm=1,2,3,4",
 }
 TENSOR_MEMORY_ROWS = 128

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tileattn import runtime
-from tileattn.config import Choice, unpack
+from tileattn.config import BackwardConfig, Choice, unpack
 from tileattn.device.backward import Gradients, dkdv_kernel, dq_kernel
 from tileattn.launch.arguments import alignment, cdiv, descriptors, rows, view
 from tileattn.launch.call import KV, Call, Options, Packing
@@ -45,12 +45,14 @@ def attention_backward(
     call.facts["align"] = math.gcd(call.facts["align"], alignment(grads.d_out))
 
     def build(choice: Choice) -> list[Launch]:
-        S, q_rows = call.spec(choice.config), call.q_size * call.group
+        assert isinstance(choice.config, BackwardConfig)
+        q_rows, longest_q = call.q_size * call.group, packing.max_seqlen_q * call.group
         launches = []
-        for kernel, held, streamed, length in (
-            (dq_kernel, q_rows, call.kv[:2], call.k_size),
-            (dkdv_kernel, call.k_size, (call.q, d_out), q_rows),
+        for kernel, held, streamed, length, block_n in (
+            (dq_kernel, q_rows, call.kv[:2], packing.max_seqlen_k, choice.config.dq_block_n),
+            (dkdv_kernel, call.k_size, (call.q, d_out), longest_q, choice.config.block_n),
         ):
+            S = call.spec(choice.config, block_n)
             tma = descriptors(streamed, S) if call.may_use_tma(choice.config) else (None, None)
             args = call.queries, call.keys, *tma, grads, call.scoring, call.index, *call.sizes, call.section(length)
             launches.append(tiled(kernel, call.tiles(held, S.block_m), args, S, choice))
