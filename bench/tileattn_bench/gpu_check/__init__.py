@@ -1,0 +1,1 @@
+"""scripts/gpu-check: everything that needs a card, in stages."""
