@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,7 +51,7 @@ def gpu_of(device: torch.device) -> Gpu:
 
 @functools.cache
 def _cuda_gpu(device: torch.device) -> Gpu:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     arch = 10 * card.major + card.minor
     if torch.version.hip or arch < 80:
         raise ValueError(f"tileattn needs an NVIDIA GPU of compute capability 8.0 or later, got {card.name}")

@@ -119,7 +119,7 @@ class _Bench:
         if (row.table, row.implementation) == ("memory", "naive"):
             return Workload.reference  # from the pages, as it would have to
         if row.implementation != OURS:
-            return PEERS[row.implementation]
+            return PEERS[row.implementation].bind
         config = self.check.workload.config(self.settings)
         choice = self.check.workload.choice(config)
         row.config, row.config_source = format_config(choice.config), choice.source

@@ -117,9 +117,6 @@ class Peer(NamedTuple):
     module: str = "torch"
     compiles: bool = False  # for long enough that it waits until all else is measured
 
-    def __call__(self, work: Workload) -> Call:
-        return self.bind(work)
-
 
 PEERS = {
     "naive": Peer(naive),

@@ -96,7 +96,7 @@ class Run:
 
     def as_document(self) -> dict[str, Any]:
         rows = [dataclasses.asdict(row) | self.figures(row) for row in self.rows]
-        return document(KIND, **dataclasses.asdict(self) | {"rows": rows})
+        return document(KIND, **dataclasses.asdict(self)) | {"rows": rows}
 
 
 def read_run(path: Path) -> Run:

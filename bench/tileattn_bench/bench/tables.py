@@ -19,12 +19,12 @@ SHORT_SETTINGS = {
 }  # fmt: skip
 NOTES = {
     "memory": "Peak bytes that one call allocates, measured, each beside its analytic figure.",
-    "timed": "GB/s counts the fewest bytes. roof: the roofline's floor over the time. speedup: a peer's time over ours.",
+    "timed": "GB/s counts the fewest bytes. roof: the roofline's floor over the time. speedup: their time over ours.",
     "bandwidth": "floor is a bound. host: one eager call. naive, sdpa, flex and unfused read a contiguous cache.",
     "traced": "moved: bytes that the kernels loaded and stored, traced. bound: the roofline's floor, not a time.",
     "scratch": "KV read: loads of K, V and scales over the fewest. Split scratch is not part of moved.",
     "rereads": "Each tile of queries loads K and V anew, which on a card is mostly served by L2.",
-    "legend": "case: batch x seq, and how it differs from the title. error: the largest against float64, within tolerance.\n"
+    "legend": "case: batch x seq, and how it differs from the title. error: the largest against float64.\n"
     "config: block_m x block_n, warps, stages, programs an SM or splits (n), and where it came from.",
 }
 

@@ -14,7 +14,7 @@ from tileattn_bench.workload import KERNELS, Case, Workload, add_case_arguments
 from tileattn_bench.workload.options import given_fields
 
 LISTS = ("batch", "seq", "q_len", "dim", "dtype", "kv_dtype", "page_size", "layout")
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "prefill": {"batch": 2, "seq": 8192},
     "backward": {"batch": 2, "seq": 8192},
     "decode": {"batch": 32, "seq": 8192},

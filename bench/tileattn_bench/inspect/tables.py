@@ -69,7 +69,8 @@ def _show_one(result: Result, title: str) -> None:
 
 
 def _show_grid(results: list[Result], title: str) -> None:
-    rows, failures = [], []
+    rows: list[dict[str, Any]] = []
+    failures: list[str] = []
     for result, label in zip(results, labels([result.variant for result in results]), strict=True):
         if not result.kernels:
             failures.append(f"[{len(failures) + 1}] {result.flag}")

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tileattn_bench import costs
 from tileattn_bench.cards import DEFAULT_CARD, Card
@@ -46,6 +46,9 @@ class Setup:
         for name, value in (sizes | {"measured_bandwidth": self.measured_bandwidth}).items():
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive, got {value!r}")
+
+    def at(self, axis: str, value: Any) -> "Setup":
+        return dataclasses.replace(self, **{axis: value})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
 """Memory against the capacity line, and throughput against batch."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ def _version(result: Plan, capped: bool) -> Plan:
 
 
 def _along(setup: Setup, over: str, values: list[int]) -> list[Plan]:
-    return [plan(replace(setup, **{over: value})) for value in values]
+    return [plan(setup.at(over, value)) for value in values]
 
 
 def _memory(axes: Any, plans: Mapping[str, Plan], over: str) -> None:

@@ -20,7 +20,7 @@ def sweep(setup: Setup, over: str) -> list[Plan]:
     values = {own, value}
     while value < last:
         values.add(value := 2 * value)
-    return [plan(replace(setup, **{over: value})) for value in sorted(values)]
+    return [plan(setup.at(over, value)) for value in sorted(values)]
 
 
 def compare(setup: Setup) -> dict[str, Plan]:

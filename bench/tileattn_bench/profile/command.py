@@ -83,7 +83,7 @@ def _call(work: Workload, implementation: str, settings: dict[str, object]) -> C
 
     def bind() -> Call:
         if implementation == "sdpa":
-            return PEERS["unfused" if work.case.quantised else "sdpa"](work)
+            return PEERS["unfused" if work.case.quantised else "sdpa"].bind(work)
         return work.reference() if implementation == "naive" else work.ours(config)
 
     # For backward, binding runs the forward pass, and what that saves is most of the cost.

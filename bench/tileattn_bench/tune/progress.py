@@ -71,7 +71,7 @@ class Progress:
 
 def _parse_trials(case_name: str, entries: list[dict]) -> dict[Config, Trial]:
     config_type = CONFIG_TYPES[case_name.partition(":")[0]]
-    trials = [Trial(**entry | {"config": config_type(**entry["config"])}) for entry in entries]
+    trials = [Trial(config_type(**entry.pop("config")), **entry) for entry in entries]
     if not all(trial.seconds is None or trial.seconds > 0 for trial in trials):
         raise ValueError("a time must be positive")
     return {trial.config: trial for trial in trials}

@@ -72,8 +72,8 @@ class Case:
             raise ValueError(f"backward has no paged cache, so it takes no kv_dtype, got {self.kv_dtype}")
         if not self.paged and (self.rotate or self.step or self.lengths != "even"):
             raise ValueError("rotate, step and uneven lengths need a paged cache: decode, or prefill with kv_dtype")
-        if not self.causal and (self.window or self.step):
-            raise ValueError("window and step need a causal mask")
+        if not self.causal and self.window:
+            raise ValueError("window needs a causal mask")
 
     @property
     def paged(self) -> bool:
@@ -103,8 +103,8 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         """Keywords that the library and the reference both take."""
-        mask = {} if self.step else {"causal": self.causal}
-        return mask | {"window": (self.window - 1, 0) if self.window else (-1, -1), "softcap": self.softcap}
+        window = (self.window - 1, 0) if self.window else (-1, -1)
+        return {"causal": self.causal, "window": window, "softcap": self.softcap}
 
     @property
     def cost(self) -> costs.Cost:

@@ -64,7 +64,7 @@ class Check:
             rows = slice(first, min(first + step, len(q)))
             keys = slice(len(k) - len(q) + rows.stop if case.causal else None)
             inputs = (x[None].to(dtype) for x in (q[rows], k[keys], v[keys]))
-            out = tileattn_ref.attention(*inputs, **case.options | {"causal": case.causal})[0]
+            out = tileattn_ref.attention(*inputs, **case.options)[0]
             if backward:
                 out.backward(self._sample(work.grad, i)[rows].to(dtype))
             outs.append(out.detach())

@@ -40,7 +40,7 @@ class Workload:
     def ours(self, config: Config | None = None) -> Call:
         """The call to measure. For backward the forward pass runs now, and the call is the backward pass alone."""
         case = self.case
-        options = case.options | {"backward_config" if case.kernel == "backward" else "config": config}
+        options: dict[str, Any] = case.options | {"backward_config" if case.kernel == "backward" else "config": config}
         if not case.paged:
             return self.bind(functools.partial(tileattn.attention, **options), self.q, self.k, self.v)
         operation: Callable[..., Any] = tileattn.decode_step if case.step else tileattn.paged_attention

@@ -39,9 +39,8 @@ def add_case_arguments(parser: argparse.ArgumentParser, several: tuple[str, ...]
     group = parser.add_argument_group("shape")
 
     def add(name: str, text: str, **how: Any) -> None:
-        group.add_argument(
-            f"--{name.replace('_', '-')}", help=text, **how, **({"nargs": "+"} if name in several else {})
-        )
+        how |= {"nargs": "+"} if name in several else {}
+        group.add_argument(f"--{name.replace('_', '-')}", help=text, **how)
 
     for name, text in COUNTS.items():
         add(name, text, type=parse_count, metavar="N")

@@ -138,7 +138,7 @@ def dkdv_kernel(
             top = load_values(at(grads.top, id, seq.q_start + query, head), mask)[None, :]
             delta = load_values(at(grads.delta, id, seq.q_start + query, head), mask)[None, :]
             if edge:
-                top = tl.where(mask[None, :], top, float("inf"))
+                top = tl.where(within(span, query)[None, :], top, float("inf"))
             qk = tl.dot(k, q.T, input_precision="ieee")  # (keys, queries)
             dp = tl.dot(v, d_out.T, input_precision="ieee")
             position, slope = query[None, :] + (seq.k_len - seq.q_len), head_values(scoring.slopes, id, head, True)

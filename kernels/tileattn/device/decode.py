@@ -50,7 +50,7 @@ def work_of(batch: Batch, id: tl.tensor, scoring: Scoring, short: int, S: tl.con
 
 @triton.jit
 def sequence_count(batch: Batch) -> tl.tensor:
-    return batch.size + (batch.index.cu_q is not None)
+    return batch.size + (batch.tensors.cu_q is not None)
 
 
 @triton.jit

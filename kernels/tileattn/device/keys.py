@@ -45,7 +45,7 @@ def load_keys(
     mask = within(span, start + step) if edge else None
     k_scale = tl.full([S.block_n], 1.0, tl.float32)
     v_scale = k_scale
-    if batch.index.table is None:
+    if batch.tensors.table is None:
         k = (load_tile(keys.k, tma[0], seq.id, seq.k_start + start, head, mask, S),)
         v = (load_tile(keys.v, tma[1], seq.id, seq.k_start + start, head, mask, S),)
     else:

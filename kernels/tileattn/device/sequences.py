@@ -18,7 +18,7 @@ class Index(NamedTuple):
 
 
 class Batch(NamedTuple):
-    index: Index
+    tensors: Index
     size: int
     q_size: int  # of the token axis
     k_size: int  # the same, or the tokens that a row of the block table can hold
@@ -68,12 +68,12 @@ def extent(cu: tl.tensor, id: tl.tensor, size: int, tokens: int) -> tuple:
 @triton.jit
 def sequence(batch: Batch, id: tl.tensor) -> Sequence:
     """`id` may be a vector."""
-    q_start, q_len = extent(batch.index.cu_q, id, batch.size, batch.q_size)
-    k_start, k_len = extent(batch.index.cu_k, id, batch.size, batch.k_size)
-    if batch.index.cu_k is not None:
+    q_start, q_len = extent(batch.tensors.cu_q, id, batch.size, batch.q_size)
+    k_start, k_len = extent(batch.tensors.cu_k, id, batch.size, batch.k_size)
+    if batch.tensors.cu_k is not None:
         k_len = tl.where(id < batch.size, k_len, 0)  # padding is not attended to
-    if batch.index.seq_lens is not None:
-        k_len = bounded(batch.index.seq_lens + id, id < batch.size, 0, batch.k_size)
+    if batch.tensors.seq_lens is not None:
+        k_len = bounded(batch.tensors.seq_lens + id, id < batch.size, 0, batch.k_size)
     return Sequence(id, q_start, q_len, k_start, k_len)
 
 
@@ -93,7 +93,7 @@ def page_and_slot(
     batch: Batch, id: tl.tensor, start: tl.tensor, step: tl.tensor, mask: tl.tensor, page_size: int, S: tl.constexpr
 ) -> tuple:
     """Of the positions start + step. The two are divided apart, which lifts the vector's share out of a loop."""
-    table = batch.index.table + id.to(tl.int64) * batch.table_stride
+    table = batch.tensors.table + id.to(tl.int64) * batch.table_stride
     if S.page_size:  # a power of two, like the tile, so nothing carries
         entry = table + start // S.page_size + step // S.page_size
         slot = (start & (S.page_size - 1)) + step % S.page_size

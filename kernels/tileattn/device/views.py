@@ -1,6 +1,6 @@
 """Addressing: every tensor is (batch, token, head), with or without contiguous channels after that."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ class View(NamedTuple):
 
 # The last field of a tuple that mixes views with anything else. Triton 3.6 forgets a nested constant, such as a stride
 # of 1, unless a constant of the outer tuple follows it.
-Seal = None
+Seal: TypeAlias = None
 
 
 @triton.jit

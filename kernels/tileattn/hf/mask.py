@@ -21,7 +21,7 @@ REFUSED_RULES = {
 class Packing(NamedTuple):
     """Where the real tokens of a (batch, length) grid are, and the sequences that they form."""
 
-    index: Tensor  # into the flattened grid
+    places: Tensor  # into the flattened grid
     cu_seqlens: Tensor
     longest: int
 
@@ -33,12 +33,12 @@ class Packing(NamedTuple):
         return cls(upload(real.flatten().nonzero()[:, 0], device), starts, int(lengths.max()))
 
     def pack(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1)[self.index.to(x.device)]
+        return x.flatten(0, 1)[self.places.to(x.device)]
 
     def unpack(self, packed: Tensor, like: Tensor) -> Tensor:
         """Padding comes out as zeros."""
         out = packed.new_zeros(like.shape)
-        out.flatten(0, 1)[self.index.to(out.device)] = packed
+        out.flatten(0, 1)[self.places.to(out.device)] = packed
         return out
 
 

@@ -1,0 +1,137 @@
+"""tileattn.flash_attn keeps FlashAttention-2's signatures and conventions."""
+
+import inspect
+from math import inf
+
+import pytest
+import torch
+
+import tileattn_ref
+from support.case import BACKWARD, VARLEN_BACKWARD, each_change
+from support.judge import assert_matches_reference, build
+from tileattn import flash_attn as fa
+from tileattn_ref.tolerance import assert_close, widen
+
+TRAINING = (
+    "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 alibi_slopes=None "
+    "deterministic=False return_attn_probs=False"
+)
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+SIGNATURES = {
+    "flash_attn_func": f"q k v {TRAINING}",
+    "flash_attn_kvpacked_func": f"q kv {TRAINING}",
+    "flash_attn_qkvpacked_func": f"qkv {TRAINING}",
+    "flash_attn_varlen_func": f"q k v {LENGTHS} {TRAINING} block_table=None",
+    "flash_attn_varlen_kvpacked_func": f"q kv {LENGTHS} {TRAINING}",
+    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TRAINING}",
+    "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
+    "cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False window_size=(-1,-1) "
+    "softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False",
+}
+
+
+@pytest.mark.parametrize("name", fa.__all__)
+def test_signatures(name):
+    parameters = inspect.signature(getattr(fa, name)).parameters.values()
+    assert " ".join(str(p.replace(annotation=p.empty)).replace(" ", "") for p in parameters) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("case", [BACKWARD, VARLEN_BACKWARD.but(padding=0)], ids=["dense", "varlen"])
+@pytest.mark.parametrize("packed, dim", [("", 32), ("", 12), ("kv", 36), ("qkv", 32)])
+def test_training_functions(device, case, packed, dim):
+    case = case.but(dim=dim, window=(9, 2), causal=not packed, softcap=5.0, alibi="sequence")
+    if packed == "qkv":
+        case = case.but(kv_heads=case.heads, lengths=tuple((q, q) for q, _ in case.lengths), scale=0.3)
+    function = getattr(fa, f"flash_attn_{'varlen_' * case.packed}{packed and packed + 'packed_'}func")
+
+    def attend(q, k, v, scale, causal, window, softcap, alibi_slopes, **more):
+        lengths = [more[name] for name in LENGTHS.split() if name in more][:: 2 if packed == "qkv" else 1]
+        tensors = {"": [q, k, v], "kv": [q, torch.stack([k, v], -3)]}.get(packed) or [torch.stack([q, k, v], -3)]
+        out, lse, dropped = function(*tensors, *lengths, 0.0, scale, causal, window, softcap, alibi_slopes, True, True)
+        assert lse.is_contiguous() and not lse.isneginf().any() and not dropped.numel()
+        return out, lse.masked_fill(lse == inf, -inf).mT
+
+    call = build(case, device)
+    assert_matches_reference(call.kernel(attend), call)
+
+
+@each_change(
+    {},
+    {"new": 0, "lengths": None},
+    {"new": 0, "lengths": [2, 0], "queries": 5},
+    {"lengths": 7, "causal": True, "num_splits": 2},
+    {"rows": [2, 0], "rotary": True},
+    {"paged": True, "rotary": False, "queries": 3, "new": 3, "causal": True},
+    {"paged": True, "rows": [2, 1], "rotary": True, "queries": 3, "new": 3, "window_size": (4, -1)},
+    {"rotary": True, "queries": 3, "new": 3},
+    {"paged": True, "rotary": False, "queries": 2, "new": 5, "causal": True},
+)
+def test_kvcache(device, change):
+    """`rotary` is whether it is interleaved. Three sequences of up to 24 tokens are cached, and two are used."""
+    options = {name: change[name] for name in ("causal", "window_size", "num_splits") if name in change}
+    queries, new, rows = change.get("queries", 1), change.get("new", 1), change.get("rows", [0, 1])
+    lengths = change.get("lengths", [14, 0])
+    with torch.device(device):
+        q, (k, v) = torch.randn(2, queries, 4, 32).half(), torch.randn(2, 2, new, 2, 32).half()
+        memory, angles, table = torch.randn(2, 9, 8, 2, 32).half(), torch.randn(24, 8), torch.randperm(9).view(3, 3)
+        if not change.get("paged"):
+            memory, table = memory.view(2, 3, 24, 2, 32), None
+        given = {"cache_seqlens": torch.tensor(lengths).int() if isinstance(lengths, list) else lengths}
+        given |= {"cache_batch_idx": torch.tensor(rows).int()} if "rows" in change else {}
+
+    def sequences():
+        return memory.clone() if table is None else memory[:, table].flatten(2, 3)
+
+    expected = sequences()
+    given |= {"k": k, "v": v} if new else {}
+    given |= {} if table is None else {"block_table": table if "rows" in change else table[:2]}
+    if "rotary" in change:
+        given |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "rotary_interleaved": change["rotary"]}
+    out, lse = fa.flash_attn_with_kvcache(q, *memory, **given, **options, return_softmax_lse=True)
+
+    def turned(x, start, step):
+        positions = start + step * torch.arange(len(x), device=device)
+        return tileattn_ref.apply_rope(x, angles.cos(), angles.sin(), positions, change["rotary"])
+
+    mask = {"causal": change.get("causal", False), "window": change.get("window_size", (-1, -1)), "return_lse": True}
+    for i, row in enumerate(rows):
+        start = lengths[i] if isinstance(lengths, list) else lengths or 24
+        own_q, own_k = q[i], k[i]
+        if "rotary" in change:
+            own_q, own_k = turned(own_q, start, mask["causal"] or "window_size" in change), turned(own_k, start, 1)
+        expected[:, row, start : start + new] = torch.stack([own_k, v[i]])
+        inputs = own_q[None], *expected[:, row, None, : start + new]
+        naive, exact = tileattn_ref.attention(*inputs, **mask), tileattn_ref.attention(*map(widen, inputs), **mask)
+        assert_close(out[i, None], naive[0], exact[0])
+        assert_close(lse.masked_fill(lse == inf, -inf)[i, None].mT, naive[1], exact[1])
+    assert torch.equal(sequences(), expected) and not lse.isneginf().any()
+
+
+def test_varlen_on_pages_equals_varlen_on_tokens(device):
+    with torch.device(device):
+        q, (k, v) = torch.randn(9, 4, 32), torch.randn(2, 3, 8, 2, 32)
+        starts, table = (torch.tensor([0, 3, 9]), torch.tensor([0, 16, 20])), torch.tensor([[0, 1], [2, -1]])
+    paged = fa.flash_attn_varlen_func(q, k, v, *starts, 6, 16, block_table=table)
+    torch.testing.assert_close(paged, fa.flash_attn_varlen_func(q, k.flatten(0, 1), v.flatten(0, 1), *starts, 6, 16))
+
+
+def test_what_is_not_supported_is_named_and_writes_nothing(device, monkeypatch):
+    monkeypatch.setenv("TILEATTN_CHECK", "1")
+    q, cache = torch.ones(1, 1, 2, 16, device=device), torch.zeros(1, 4, 2, 16, device=device)
+    with pytest.raises(ValueError, match="dropout_p"):
+        fa.flash_attn_func(q, q, q, 0.1)
+    with pytest.raises(ValueError, match=r"qkv must have shape \(..., 3, heads, dim\)"):
+        fa.flash_attn_qkvpacked_func(q)
+    two = q.repeat(1, 2, 1, 1)
+    for given, message in [
+        ({"cache_leftpad": torch.zeros(1)}, "cache_leftpad"),
+        ({"k": q}, "together"),
+        ({"k": q, "v": q}, "need cache_seqlens"),
+        ({"rotary_cos": q, "rotary_sin": q}, "need k and v"),
+        ({"k": q, "v": q, "cache_seqlens": 4}, "from 0 to 4"),
+        ({"k": two, "v": two, "cache_seqlens": 3}, "from 0 to 4"),
+        ({"k": two, "v": two, "cache_seqlens": 0, "num_splits": -1}, "num_splits"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fa.flash_attn_with_kvcache(q, cache, cache, **given)
+    assert not cache.any()

@@ -1,0 +1,113 @@
+"""torch.compile, opcheck and autocast."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tileattn
+from support.case import BACKWARD, BF16, DECODE, DENSE, FP16, FP32, INT8, MIXED, STEP, VARLEN_BACKWARD, each
+from support.judge import assert_same_bits, build
+
+OPTIONS = {"window": (20, 0), "softcap": 4.0, "alibi": "head", "sinks": True}
+CASES = {
+    "dense": BACKWARD.but(**OPTIONS),
+    "varlen": VARLEN_BACKWARD.but(padding=0),
+    "decode": DECODE.but(**OPTIONS),
+    "ragged": MIXED.but(padding=0, kv_dtype=INT8),
+    "step": STEP.but(kv_dtype=INT8, rotate=True, k_offset=1, rotary_dim=16, own_positions=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@each("case", CASES)
+def test_one_graph_serves_other_lengths_with_the_eager_bits(device, case):
+    counter = CompileCounterWithBackend("aot_eager")
+    function = getattr(tileattn, build(case, device).function)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+    for more in 6, 26:
+        longer = case.but(lengths=tuple((q + more, k + 2 * more) for q, k in case.lengths))
+        call, twin = build(longer, device), build(longer, device)
+        assert_same_bits(call.kernel(compiled), twin.kernel())
+        assert not case.paged or torch.equal(call.memory(), twin.memory())
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("layout", ["hnd", "vllm"])
+def test_inductor_keeps_an_append_before_its_attention_and_merge(device, layout):
+    def shards(cache, k, slots, q, table, lengths):
+        tileattn.append_kv(cache, k, k, slots)
+        return tileattn.merge_states(*zip(*[tileattn.paged_attention(q, cache, table, lengths, return_lse=True)] * 2))  # noqa: B905
+
+    results = []
+    for function in torch.compile(shards, fullgraph=True), shards:
+        call = build(DECODE.but(layout=layout), device)
+        k, slots = call.normal("k", 2, 2, 32).half(), 16 * call.block_table[0, :2]
+        results.append([*function(call.cache, k, slots, call.q, call.block_table, call.seq_lens), call.memory()])
+    assert all(map(torch.equal, *results))
+
+
+def test_a_compiled_paged_call_refuses_backward_only_when_it_runs(device):
+    call = build(DECODE, device)
+    compiled = torch.compile(tileattn.paged_attention, fullgraph=True, backend="aot_eager")
+    out = call.kernel(compiled, q=call.q.requires_grad_())["out"]
+    with pytest.raises(RuntimeError, match="no backward"):
+        out.sum().backward()
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "tileattn":
+            self.calls[operator] = args
+        return operator(*args, **kwargs or {})
+
+
+def test_opcheck(device):
+    """On the arguments that the public functions pass, less the NaN that opcheck would take for a difference."""
+    small = {"heads": 2, "kv_heads": 1, "lengths": ((3, 9),) * 2}
+    with Operators() as seen:
+        results = build(BACKWARD.but(sinks=True, **small), device).kernel()
+        tileattn.merge_states([results["out"]] * 2, [results["lse"]] * 2)
+        build(DECODE.but(**small), device).kernel()
+        step = build(STEP.but(kv_dtype=INT8, rotary_dim=16, **small), device)
+        step.kernel()
+        tileattn.append_kv(step.cache, step.new["k"][0], step.new["v"][0], step.indices([0, -1, 5]))
+    assert len(seen.calls) == 6
+    for operator, args in seen.calls.items():
+        args = [x.detach().nan_to_num() if torch.is_tensor(x) else x for x in args]
+        if operator in (tileattn.ops.attention, tileattn.ops.merge_states):
+            args[0].requires_grad_()
+        assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+def test_autocast_casts_mixed_inputs_and_gradients_come_back_in_their_types(device, dtype):
+    call = build(DENSE.but(dtype=FP32), device)
+    q, k, v = call.q.requires_grad_(), call.k.half(), call.v
+    with torch.autocast(device.type, dtype):
+        out = tileattn.attention(q, k, v)
+    assert torch.equal(out, tileattn.attention(q.to(dtype), k.to(dtype), v.to(dtype)))
+    out.sum().backward()
+    assert (out.dtype, q.grad.dtype) == (dtype, FP32)
+
+
+@pytest.mark.parametrize("kv_dtype, expected", [(None, FP16), (INT8, BF16)], ids=str)
+def test_under_autocast_an_unquantised_cache_sets_the_type(device, kv_dtype, expected):
+    call = build(STEP.but(kv_dtype=kv_dtype), device)
+    with torch.autocast(device.type, BF16):
+        assert call.kernel(q=call.q.float())["out"].dtype == expected
+
+
+def test_a_second_derivative_is_refused(device):
+    call = build(DENSE, device)
+    (dq,) = torch.autograd.grad(call.kernel(q=call.q.requires_grad_())["out"].sum(), call.q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        dq.sum().backward()

@@ -1,0 +1,34 @@
+"""The inline PTX, on every pair of codes. A card runs the snippets, and the interpreter evaluates their text."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from support.case import E4M3, E5M2, INT8
+from tileattn.device.spec import Spec
+from tileattn.device.unpack import unpack
+from tileattn.gpu import gpu_of
+
+
+@triton.jit
+def unpack_kernel(words, even, odd, S: tl.constexpr):
+    place = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    first, second = unpack(tl.load(words + place), S)
+    tl.store(even + place, first)
+    tl.store(odd + place, second)
+
+
+@pytest.mark.parametrize("code, dtype", [("e4m3", E4M3), ("e4m3 by bits", E4M3), ("e5m2", E5M2), ("int8", INT8)])
+def test_every_word(device, code, dtype):
+    if code == "e4m3" and gpu_of(device).arch < 89:
+        pytest.skip("the card has no FP8 conversion")
+    words = torch.randperm(2**16).to(torch.uint16)  # shuffled, since a snippet takes two at a time
+    halves = torch.empty(2, 2**16, dtype=torch.float16, device=device)
+    S = Spec(kv_heads=1, group=1, dim=16, block_d=16, block_m=16, block_n=16, align=16, code=code)
+    unpack_kernel[(16,)](words.to(device), *halves, S)
+    codes = words.view(dtype).view(-1, 2).T
+    expected = codes.half()
+    if code == "e4m3 by bits":  # a documented limit: the NaN codes read as the next value up
+        expected = torch.where(expected.isnan(), 480 * codes.view(INT8).sign(), expected)
+    torch.testing.assert_close(halves.cpu(), expected, rtol=0, atol=0, equal_nan=True)
