@@ -83,7 +83,7 @@ def test_each_bucket_is_tuned_once_and_has_its_heat_map(card, capsys, tmp_path):
     assert card.tune("--seq", "1k", "1000", "4k", "--json", "--plot", str(tmp_path / "heat.svg")) == 0
     out, err = capsys.readouterr()
     assert [result["bucket"]["keys"] for result in json.loads(out)["results"]] == [1024, 4096]
-    assert "skipped" in err and "seq 1000" in err
+    assert "skipped" in err and "seq 1,000" in err
     assert card.winners() == [(64, 8), (64, 8)]
     assert (tmp_path / "heat.svg").read_text().count("<!-- num_warps -->") == 2
 

@@ -3,11 +3,15 @@
 Worker processes import this module: compiling needs a process that does not interpret.
 """
 
+import os
+from unittest import mock
+
+import pytest
 import torch
 import triton
 
 import tileattn
-from tileattn import gpu, runtime
+from tileattn import gpu, runtime, tuned
 from tileattn_bench.inspect.compiler import TargetOnlyDriver, examine
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -71,9 +75,18 @@ def ragged_batch_on_rotated_int8_with_every_option():
     tileattn.paged_attention(meta(4000, 32, 256), pages, indices(8, 512), indices(8), **ragged, **every_option(32))
 
 
+def chunked_prefill_through_an_int64_table():
+    table, lengths = indices(2, 342).long(), indices(2).long()
+    tileattn.paged_attention(meta(2, 2048, 32, 128), cache(BF16, page_size=24), table, lengths, **every_option(32))
+
+
+def one_query_on_dense_keys():
+    tileattn.attention(meta(1, 1, 32, 128), meta(1, 8192, 8, 128), meta(1, 8192, 8, 128))
+
+
 def batch_invariant_speculative_decode_on_e4m3():
     pages = cache(torch.float8_e4m3fn, page_size=256)
-    tileattn.paged_attention(meta(8, 8, 32, 128), pages, indices(8, 32), indices(8), batch_invariant=True)
+    tileattn.paged_attention(meta(8, 4, 32, 128), pages, indices(8, 32), indices(8), batch_invariant=True)
 
 
 def append_and_merge():
@@ -89,6 +102,8 @@ COVERAGE = [
     e5m2_step_with_rope_and_every_option,
     fp32_step_at_the_largest_dim,
     ragged_batch_on_rotated_int8_with_every_option,
+    chunked_prefill_through_an_int64_table,
+    one_query_on_dense_keys,
     batch_invariant_speculative_decode_on_e4m3,
     append_and_merge,
 ]
@@ -142,3 +157,18 @@ def count_compilations(call):
         for launch in launches_of(call, 90):
             launch.compile()
     return {name: len(found) for name, found in keys.items()}
+
+
+def choose_with_a_config_that_does_not_fit(table):
+    """As a tuned entry and then as an argument. Meta tensors skip the check of the fit, so it is switched back on."""
+    card, (q, k) = gpu.ARCHITECTURES[89], (meta(1, 512, heads, 128) for heads in (4, 1))
+    large = tileattn.PrefillConfig(block_m=16, block_n=64, num_stages=8)
+    (launch,) = launches_of(lambda: tileattn.attention(q, k, k), 89)
+    tuned.update_table(table, card.name, {launch.choice.bucket: large})
+    triton.runtime.driver.set_active(TargetOnlyDriver(89))
+    with mock.patch.dict(os.environ, TILEATTN_TUNED=str(table)), mock.patch.object(runtime, "compiles", bool):
+        with pytest.warns(UserWarning) as warned:
+            (launch,) = launches_of(lambda: tileattn.attention(q, k, k), 89)
+        with pytest.raises(ValueError) as raised:
+            launches_of(lambda: tileattn.attention(q, k, k, config=large), 89)
+    return launch.choice.source, str(warned[0].message), str(raised.value)

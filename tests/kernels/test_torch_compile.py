@@ -20,7 +20,8 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)  # small sizes are equal by chance
     torch.compiler.reset()
 
 

@@ -30,5 +30,5 @@ def test_every_word(device, code, dtype):
     codes = words.view(dtype).view(-1, 2).T
     expected = codes.half()
     if code == "e4m3 by bits":  # a documented limit: the NaN codes read as the next value up
-        expected = torch.where(expected.isnan(), 480 * codes.view(INT8).sign(), expected)
+        expected = torch.where(expected.isnan(), 480 * codes.view(INT8).sign().half(), expected)
     torch.testing.assert_close(halves.cpu(), expected, rtol=0, atol=0, equal_nan=True)

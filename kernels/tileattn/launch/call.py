@@ -112,6 +112,7 @@ class Call:
             table = rows(paging.block_table)
             self.index = Index(cu_q, None, paging.seq_lens.contiguous(), table)
             self.k_size, table_stride = min(table.shape[1] * self.keys.page_size, LONGEST), table.stride(0)
+        self.index_dtype = paging and paging.block_table.dtype  # page ids pass through shared memory too
         self.sizes = self.batch, self.q_size, self.k_size, table_stride
 
         slopes, sinks, scale, left, right, softcap = options

@@ -45,7 +45,7 @@ def _misfit(call: Call, launches: list[Launch]) -> str:
     """Why the card cannot run them, if it cannot. Finding out compiles them, which the launch would do anyway."""
     for launch in launches:
         if launch.choice and launch.programs:
-            key = launch.kernel.__name__, launch.constants["S"], launch.choice.config, call.paged, call.gpu
+            key = launch.kernel.__name__, launch.constants["S"], launch.choice.config, call.index_dtype, call.gpu
             if (misfit := _misfits.get(key)) is None:
                 misfit = _misfits[key] = _measure(call, launch)
             if misfit:

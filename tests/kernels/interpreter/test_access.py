@@ -72,7 +72,7 @@ def test_reading_what_another_program_writes_is_a_race():
 
 
 def test_users_switch_the_check_on_from_the_environment():
-    script = "import torch; from kernels.interpreter.test_access import copy; copy(*torch.zeros(2, 8), read=(1, 4))"
+    script = f"import runpy, torch; runpy.run_path({__file__!r})['copy'](*torch.zeros(2, 8), read=(1, 4))"
     environment = os.environ | {"TILEATTN_CHECK_ACCESS": "1"}
     run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "AccessError: load outside the tensor" in run.stderr

@@ -1,0 +1,33 @@
+"""Compiling needs a process that does not interpret."""
+
+import pytest
+
+from tileattn.gpu import ARCHITECTURES
+from tileattn_bench.inspect.compiler import Variant, compile_variant
+from tileattn_bench.inspect.selection import library_choice
+from tileattn_bench.inspect.workers import Failure, Workers
+from tileattn_bench.workload import Case
+
+
+@pytest.fixture(scope="package")
+def in_worker():
+    with Workers(1, timeout=600) as workers:
+
+        def run(function, job):
+            ((_, outcome),) = workers.map(function, [job])
+            assert not isinstance(outcome, Failure), outcome.reason
+            return outcome
+
+        yield run
+
+
+@pytest.fixture(scope="package")
+def compiled(in_worker):
+    """The default config of a case, and its kernels that have tiles."""
+
+    def run(arch, **fields):
+        case, gpu = Case(**{"batch": 32, "seq": 8192} | fields), ARCHITECTURES[arch]
+        config = library_choice(case, gpu).config
+        return config, [kernel for kernel in in_worker(compile_variant, Variant(case, gpu, config)) if kernel.tiled]
+
+    return run

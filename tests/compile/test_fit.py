@@ -1,0 +1,60 @@
+"""The launches of the public functions compile and fit, for each architecture in TILEATTN_ARCHS (default: 90)."""
+
+import os
+
+import pytest
+
+from compile import calls
+
+ARCHS = [int(arch) for arch in os.environ.get("TILEATTN_ARCHS", "90").split()]
+DEFAULTS = {
+    "prefill": {"kernel": "prefill"},
+    "backward": {"kernel": "backward"},
+    "decode": {"kernel": "decode"},
+    "fp8_decode": {"kernel": "decode", "kv_dtype": "fp8"},
+    "int8_decode": {"kernel": "decode", "kv_dtype": "int8"},
+    "speculative": {"kernel": "decode", "q_len": 16},
+    "int8_speculative": {"kernel": "decode", "q_len": 8, "kv_dtype": "int8"},
+    "paged_prefill": {"kernel": "prefill", "kv_dtype": "bf16"},
+    "int8_prefill": {"kernel": "prefill", "kv_dtype": "int8"},
+}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("call", calls.COVERAGE, ids=lambda call: call.__name__)
+def test_every_option_and_type_fits(in_worker, call, arch):
+    kernels = in_worker(calls.compile_call, (call, arch))
+    assert kernels and not [(kernel.name, kernel.flag) for kernel in kernels if not kernel.blocks_per_sm]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_defaults_fit_and_on_sm_80_and_90_do_not_spill_in_the_inner_loop(compiled, name, dim, arch):
+    config, kernels = compiled(arch, dim=dim, **DEFAULTS[name])
+    for kernel in kernels:
+        assert kernel.blocks_per_sm, kernel.flag
+        if arch in (80, 90):
+            assert not kernel.loops[0].spills
+            assert kernel.blocks_per_sm >= getattr(config, "programs_per_sm", 1)  # decode runs as one wave
+
+
+@pytest.mark.parametrize(
+    "call, most",
+    [
+        (calls.decode_with_tables_1_to_100_wide, 1),
+        (calls.decode_with_batches_of_1_to_100, 2),
+        (calls.training_at_lengths_1_to_1000, 6),
+        (calls.chunked_prefill_at_lengths_1_to_1000, 4),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_a_handful_of_compilations(in_worker, call, most):
+    assert 1 <= max(in_worker(calls.count_compilations, call).values()) <= most
+
+
+def test_a_tuned_config_that_does_not_fit_is_skipped_and_an_explicit_one_refused(in_worker, tmp_path):
+    source, warning, error = in_worker(calls.choose_with_a_config_that_does_not_fit, tmp_path / "table.json")
+    assert source == "default"
+    assert "the tuned config" in warning and "skipped" in warning
+    assert "the explicit config" in error and "bytes of shared memory" in error

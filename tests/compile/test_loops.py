@@ -1,0 +1,37 @@
+"""What the inner loops cost on sm_90, at 32 query heads on 8 KV heads, dim 128 and pages of 16."""
+
+import pytest
+
+SLOW_CONVERSIONS = ("F2F", "I2F", "I2FP")
+
+
+@pytest.mark.parametrize("kv_dtype, most", [("bf16", 60), ("fp8", 100), ("int8", 115)])
+@pytest.mark.parametrize("form", [{}, {"layout": "vllm", "window": 1024}], ids=["plain", "vllm_window"])
+def test_decode(compiled, kv_dtype, most, form):
+    config, (kernel,) = compiled(90, kernel="decode", kv_dtype=kv_dtype, **form)
+    loop, threads = kernel.loops[0], 32 * config.num_warps
+    tile_bytes = 2 * config.block_n * 128 * (2 if kv_dtype == "bf16" else 1)
+    assert loop.per_kib <= most
+    assert loop.loads["LDGSTS.16B"] * 16 * threads >= tile_bytes and loop.buffers >= 2
+    # A thread unpacks 256 values of a tile, and reads the exponents of a few scales.
+    assert sum(loop.opcodes.get(name, 0) for name in SLOW_CONVERSIONS) <= 8
+
+
+def test_rotation_stays_outside_the_loop(compiled):
+    plain, rotated = (compiled(90, kernel="decode", kv_dtype="int8", rotate=on)[1][0].loops[0] for on in (False, True))
+    assert rotated.per_kib <= 1.05 * plain.per_kib and not rotated.spills
+
+
+def test_rows_of_80_channels_keep_wide_loads(compiled):
+    loop = compiled(90, kernel="decode", kv_dtype="fp8", dim=80)[1][0].loops[0]
+    assert loop.loads["LDGSTS.16B"] >= 16 and loop.buffers >= 2 and not loop.spills
+
+
+def test_causal_forward_is_tma_and_wgmma_with_masks_at_the_edge_only(compiled):
+    inner, edge = compiled(90, kernel="prefill")[1][0].loops
+    assert set(inner.loads) == {"UTMALDG"} and inner.buffers >= 2
+    assert all(name.startswith("HGMMA") for name in inner.matrix)
+    selects = [loop.opcodes.get("FSEL", 0) + loop.opcodes.get("ISETP", 0) for loop in (inner, edge)]
+    assert selects[0] < 32 and selects[1] >= 64  # a thread has 64 scores
+    assert inner.opcodes["MUFU"] <= 64 + 2  # one exp2 for each, and one for each of its rows: no option costs any
+    assert inner.instructions <= 560
