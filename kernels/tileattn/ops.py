@@ -1,6 +1,5 @@
 """Makes each launcher an operator in torch.ops.tileattn, so that torch.compile takes it as one node."""
 
-import itertools
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +8,13 @@ import torch
 from torch import Tensor
 
 from tileattn.launch import backward, dense, merge, paged
+from tileattn.launch.replay import replayed
 from tileattn.runtime import is_recording
 
 _LIBRARY = torch.library.Library("tileattn", "DEF")
 _SCHEMA_TYPES: dict[Any, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
+    Tensor: "Tensor{}",
+    Tensor | None: "Tensor{}?",
     int: "SymInt",
     float: "float",
     float | None: "float?",
@@ -24,32 +24,34 @@ _SCHEMA_TYPES: dict[Any, str] = {
 _CACHE = ("k_cache", "v_cache", "k_scale", "v_scale")
 
 
-def _define(
-    launcher: Callable[..., Any], results: Callable[..., Any] | None = None, writes: tuple[str, ...] = ()
-) -> Any:
-    """The schema is the launcher's signature, with each NamedTuple spread out. `results` only allocates them."""
-    name, hints = launcher.__name__, typing.get_type_hints(launcher)
-    returned = typing.get_args(hints.pop("return"))
-    groups = [(kind if hasattr(kind, "_fields") else None, field, kind) for field, kind in hints.items()]
-    fields = [typing.get_type_hints(group) if group else {field: kind} for group, field, kind in groups]
-    starts = itertools.accumulate(map(len, fields), initial=0)
-    cuts = [(group, *cut) for (group, _, _), cut in zip(groups, itertools.pairwise(starts), strict=True)]
+def _define(launcher: Callable[..., Any], results: Any = None, writes: tuple[str, ...] = ()) -> Any:
+    """The schema is the launcher's signature, with each NamedTuple spread out.
 
-    def run(*args: Any) -> Any:
+    A launcher either runs its launches and gives tensors, which `results` can allocate without running anything, or
+    gives the launches that fill the arguments named in `writes`.
+    """
+    hints = typing.get_type_hints(launcher)
+    returned = ["Tensor" for kind in typing.get_args(hints.pop("return")) if kind is Tensor]
+    fields: dict[str, Any] = {}
+    cuts = []
+    for name, kind in hints.items():
+        start, grouped = len(fields), hasattr(kind, "_fields")
+        fields |= typing.get_type_hints(kind) if grouped else {name: kind}
+        cuts.append((kind if grouped else None, start, len(fields)))
+
+    def regrouped(*args: Any) -> Any:
         return launcher(*[group._make(args[start:end]) if group else args[start] for group, start, end in cuts])
 
+    run = replayed(regrouped) if writes else regrouped
+
     def fake(*args: Any) -> Any:
-        if is_recording() and args[0].is_meta:
-            return run(*args)
-        return results and results(*args)
+        return run(*args) if is_recording() and args[0].is_meta else results and results(*args)
 
     arguments = [
-        f"{_SCHEMA_TYPES[kind].replace('Tensor', f'Tensor({field}!)' if field in writes else 'Tensor')} {field}"
-        for group in fields
-        for field, kind in group.items()
+        f"{_SCHEMA_TYPES[kind].format(f'({name}!)' * (name in writes))} {name}" for name, kind in fields.items()
     ]
-    schema = f"{name}({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in returned)})"
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = launcher.__name__
+    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> ({', '.join(returned)})", tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tileattn::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.tileattn, name).default

@@ -85,7 +85,7 @@ def decode_kernel(
     k_size: int,
     table_stride: int,
     short: int,  # sequences with more queries than this are the prefill kernel's
-    splits: int,  # None shares the work evenly
+    splits: tl.tensor,  # None shares the work evenly
     S: tl.constexpr,
 ) -> None:
     batch = Batch(index, size, q_size, k_size, table_stride)

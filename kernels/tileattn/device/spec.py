@@ -6,7 +6,9 @@ from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec:
+class Spec(dict):
+    """Also a dict of its fields, because Triton writes a kernel's constants as JSON for any compile hook."""
+
     kv_heads: int
     group: int  # query heads on each KV head
     dim: int
@@ -30,6 +32,9 @@ class Spec:
     softcap: bool = False
     plain: bool = False  # scores are q·k times a positive number, which can ride in exp2's multiply-add
     fp32: bool = False
+
+    def __post_init__(self) -> None:
+        self.update(vars(self))
 
     @property
     def quantised(self) -> bool:

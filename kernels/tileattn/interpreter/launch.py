@@ -74,7 +74,9 @@ class _Arguments:
     def bind(self, param: Any, value: Any) -> Any:
         if param.is_constexpr:
             return value
-        if param.annotation_type and isinstance(value, int | float):
+        if param.annotation_type and not param.annotation_type.startswith("*"):
+            if not isinstance(value, int | float):  # the annotation fixes the compiled type, so None is no constant
+                raise TypeError(f"{param.name} is annotated as {param.annotation_type}, got {value!r}")
             return _scalar(value, param.annotation_type)
         return self._convert(value, param.name, not param.do_not_specialize)
 

@@ -1,7 +1,5 @@
 """The launches of a forward pass: which of the two kernels takes which sequences, and on what grid."""
 
-from typing import Any
-
 import torch
 
 from tileattn.config import Choice, DecodeConfig, PrefillConfig, unpack
@@ -12,6 +10,7 @@ from tileattn.device.views import View
 from tileattn.launch.arguments import cdiv, descriptors
 from tileattn.launch.call import Call, Plan
 from tileattn.launch.choice import choose, tiled
+from tileattn.launch.replay import scratch
 from tileattn.runtime import Launch
 
 DECODE_ROWS = 64  # up to here a sequence's time is that of reading its keys
@@ -74,24 +73,15 @@ def _decode(call: Call, plan: Plan, config: DecodeConfig | None, splits: int, sh
             programs, opened = items * pieces, 0
         else:
             programs = opened = call.gpu.sm_count * choice.config.programs_per_sm
-        scratch = _scratch(call, programs, opened, rows if pieces != 1 else 0)
-        args: tuple[Any, ...] = (
-            call.queries,
-            call.keys,
-            call.scoring,
-            scratch,
-            call.index,
-            *call.sizes,
-            short,
-            pieces or None,
-        )
+        partial = _scratch(call, programs, opened, rows if pieces != 1 else 0)
+        shared = partial, call.index, *call.sizes
+        args = call.queries, call.keys, call.scoring, *shared, short, pieces or None
         decode = tiled(decode_kernel, programs, args, S, choice, maxnreg=_register_limit(choice.config))
         if pieces == 1:
             return [decode]
         lanes, many = min(rows, COMBINE_LANES), (pieces or programs // (call.batch * call.kv_heads or 1)) > MANY_PIECES
         tile = {"block": 64 if many else 8, "num_warps": 8 if many else 1, "S": S, "enable_fp_fusion": True}
-        args = call.queries, scratch, call.index, *call.sizes, lanes
-        return [decode, Launch(combine_kernel, programs * lanes, args, tile)]
+        return [decode, Launch(combine_kernel, programs * lanes, (call.queries, *shared, lanes), tile)]
 
     if not call.q.numel():
         return []
@@ -107,6 +97,6 @@ def _register_limit(config: DecodeConfig) -> int:
 
 def _scratch(call: Call, programs: int, opened: int, rows: int) -> Scratch:
     slots, dim, device = programs + opened, call.facts["dim"], call.device
-    outs = View(torch.empty(slots * rows * dim, dtype=torch.float32, device=device), rows * dim, dim, 0)
-    lses = View(torch.empty(slots * rows, dtype=torch.float32, device=device), rows, 1, 0)
-    return Scratch(States(outs, lses), torch.empty(3 * programs, dtype=torch.int32, device=device), opened)
+    outs = View(scratch((slots, rows, dim), torch.float32, device), rows * dim, dim, 0)
+    lses = View(scratch((slots, rows), torch.float32, device), rows, 1, 0)
+    return Scratch(States(outs, lses), scratch((programs, 3), torch.int32, device), opened)

@@ -1,11 +1,9 @@
-"""The operators behind append_kv, paged_attention and decode_step. Nothing runs until every check has passed."""
+"""The launches of append_kv, paged_attention and decode_step. None runs until every check has passed."""
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from tileattn import runtime
 from tileattn.device.append import Tokens, append_kernel
 from tileattn.device.keys import Keys
 from tileattn.device.rotations import Rotary
@@ -16,6 +14,7 @@ from tileattn.launch import contents
 from tileattn.launch.arguments import alignment, cdiv, power_of_two, rows, spec, view
 from tileattn.launch.call import KV, Call, Options, Packing, Paging, Plan, keys_of
 from tileattn.launch.forward import forward
+from tileattn.launch.replay import scratch
 from tileattn.runtime import Launch
 
 APPEND_HEADS = 8  # of one program
@@ -30,21 +29,21 @@ class Turn(NamedTuple):
     positions: Tensor | None
 
 
-def append_kv(kv: KV, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def append_kv(kv: KV, k: Tensor, v: Tensor, slots: Tensor) -> list[Launch]:
     if contents.wanted(k):
         contents.check_slots(slots, kv)
     keys, facts = keys_of(kv, gpu_of(k.device), paged=True)
     new = Tokens(view(rows(k), True), view(rows(v), True), slots.contiguous(), view(None), view(None))
     index, sizes = Index(None, None, None, None), (1, len(k), 0, 0)
-    runtime.run([_append(new, keys, index, sizes, facts | {"group": 1}, Turn(None, None, False, None))], k.device)
+    return [_append(new, keys, index, sizes, facts | {"group": 1}, Turn(None, None, False, None))]
 
 
 def paged_attention(
     q: Tensor, out: Tensor, lse: Tensor | None, kv: KV, paging: Paging, packing: Packing, options: Options, plan: Plan
-) -> None:
+) -> list[Launch]:
     if contents.wanted(q):
         contents.check_reads(q, kv, paging, packing.cu_seqlens_q, options.left)
-    runtime.run(forward(Call(q, out, lse, kv, paging, packing, options), plan), q.device)
+    return forward(Call(q, out, lse, kv, paging, packing, options), plan)
 
 
 def decode_step(
@@ -59,14 +58,14 @@ def decode_step(
     packing: Packing,
     options: Options,
     plan: Plan,
-) -> None:
+) -> list[Launch]:
     if contents.wanted(q):
         contents.check_reads(q, kv, paging, None, options.left)
         contents.check_step(q.shape[1], kv, paging, turn.cos, turn.positions)
-    turned = None if turn.cos is None else torch.empty_like(q, memory_format=torch.contiguous_format)
+    turned = None if turn.cos is None else scratch(q.shape, q.dtype, q.device)
     call = Call(q if turned is None else turned, out, lse, kv, paging, packing, options)
     new = Tokens(view(rows(k)), view(rows(v)), None, view(None if turned is None else rows(q)), view(turned))
-    runtime.run([_append(new, call.keys, call.index, call.sizes, call.facts, turn), *forward(call, plan)], q.device)
+    return [_append(new, call.keys, call.index, call.sizes, call.facts, turn), *forward(call, plan)]
 
 
 def _append(new: Tokens, keys: Keys, index: Index, sizes: tuple[int, ...], facts: dict[str, Any], turn: Turn) -> Launch:
