@@ -23,13 +23,15 @@ def record(fn: Callable[[], object], device: torch.device) -> profile:
     """The profile of one call, with its allocations."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or every start and stop prints a line
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
-    threads = torch.get_num_threads()
+    threads, onednn = torch.get_num_threads(), torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # it keeps an fp32 copy of a 16-bit product
     torch.set_num_threads(1)  # SDPA's scratch grows with the thread count
     try:
         with profile(activities=activities, profile_memory=True, record_shapes=True, acc_events=True) as profiler:
             fn()
     finally:
         torch.set_num_threads(threads)
+        torch.backends.mkldnn.enabled = onednn
     return profiler
 
 

@@ -49,8 +49,8 @@ def attention(
     if left >= 0 or right >= 0:
         scores = scores.masked_fill(hidden, -inf)
 
-    out = torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1).unflatten(1, groups), v).flatten(2, 3)
-    out = out.masked_fill(blind[..., None], 0)
+    out = torch.einsum("bhgqk,bkhd->bhgqd", scores.softmax(-1).unflatten(1, groups), v)
+    out = out.flatten(1, 2).transpose(1, 2).masked_fill(blind[..., None], 0)
     if sinks is None and not return_lse:
         return out
     lse = scores.to(at_least_fp32(q.dtype)).logsumexp(-1).transpose(1, 2).masked_fill(blind, -inf)

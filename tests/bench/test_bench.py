@@ -1,0 +1,146 @@
+"""`tileattn bench`. Its timed half runs on a stand-in for the card, whose clock is the only thing made up."""
+
+import csv
+import json
+
+import pytest
+import torch
+
+from tileattn import files
+from tileattn_bench import cuda
+from tileattn_bench.bench import peers, roofs
+from tileattn_bench.bench.plots import growth_exponent
+from tileattn_bench.bench.results import Roofs, read_run
+
+pytestmark = pytest.mark.interpreter
+
+SMALL = "bench --table bandwidth prefill --batch 2 --seq 128 --dim 32 --lengths even"
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Every call takes `card.seconds`."""
+    start_run = roofs.start_run
+
+    def card(device, datasheet=None):
+        run = start_run(device, datasheet)
+        run.gpu, run.measured = "=Example GPU", Roofs(bandwidth=1e12, tflops=100.0)
+        return run
+
+    card.seconds = 1e-5
+    monkeypatch.setattr(roofs, "start_run", card)
+    monkeypatch.setattr(cuda, "time_graph", lambda bind, inputs: cuda.Timing(card.seconds, 0.02))
+    monkeypatch.setattr(cuda, "time_host", lambda call: cuda.Timing(card.seconds, 0.02))
+    return card
+
+
+def test_with_no_gpu_real_work_is_shown_and_no_time(command, tmp_path):
+    text = command("bench --seq 128 --dim 32 --gpu a100 --save", *(tmp_path / f"run.{end}" for end in ("json", "md")))
+    assert all(
+        words in text for words in ("only a GPU can give one", "A100 datasheet", "Memory", "Prefill", "Backward")
+    )
+    assert "## Bandwidth of paged decode" in (tmp_path / "run.md").read_text()
+    assert command("bench --load", tmp_path / "run.json") == text
+    for row in json.loads((tmp_path / "run.json").read_text())["rows"]:
+        assert row["status"] == "ok" and row["error"] <= row["error_limit"] and row["peak_bytes"] > 0
+        assert row["seconds"] is row["bandwidth"] is row["roofline_share"] is None
+        if row["table"] != "memory":
+            assert row["moved_bytes"] >= row["fewest_bytes"] and row["config_source"] == "default"
+
+
+def test_naive_memory_is_two_matrices_of_scores_and_ours_is_linear(command):
+    rows = command("bench --json --table memory --seq 256 512 --heads 8 --kv-heads 8 --dim 16 --kv-dtype bf16")["rows"]
+    forward = [row for row in rows if row["case"]["kernel"] == "prefill"]
+    naive, ours = ([row for row in forward if row["implementation"] == name] for name in ("naive", "tileattn"))
+    assert naive[-1]["peak_bytes"] == pytest.approx(2 * 8 * 512 * 512 * 2, rel=0.1)
+    exponents = [growth_exponent([256, 512], [row["peak_bytes"] for row in each]) for each in (naive, ours)]
+    assert exponents == pytest.approx([2, 1], abs=0.1)
+
+
+def test_a_config_is_applied_and_shown(command):
+    rows = command(f"{SMALL} --kv-dtype fp8 --json --config block_n=32,num_splits=2")["rows"]
+    assert [("block_n=32," in row["config"], row["config_source"]) for row in rows] == [
+        (True, "explicit"),
+        (False, "default"),  # prefill has no num_splits
+    ]
+
+
+def test_a_peer_that_is_missing_wrong_or_out_of_memory_gets_a_row(command, card, monkeypatch):
+    def too_large(work):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setitem(peers.PEERS, "flex", peers.Peer(too_large))
+    monkeypatch.setitem(peers.PEERS, "sdpa-cudnn", peers.Peer(lambda work: lambda: work.q))
+    monkeypatch.setitem(peers.PEERS, "vllm", peers.Peer(too_large, module="no_such_module"))
+    rows = command(f"{SMALL} --json --peers naive sdpa-flash sdpa-cudnn flex unfused vllm")["rows"]
+    assert {(row["implementation"], row["status"], bool(row["seconds"])) for row in rows} == {
+        *((name, "ok", True) for name in ("tileattn", "naive", "sdpa-flash", "unfused")),
+        ("sdpa-cudnn", "wrong", False),
+        ("flex", "out of memory", False),
+        ("vllm", "not installed", False),
+    }
+    # 2 x 128 keys and values of 32 bf16, q and the output of 4 heads, 16 table entries and 2 lengths.
+    assert rows[0]["bandwidth"] == pytest.approx((32_768 + 1024 + 72) / card.seconds)
+    assert rows[0]["roofline_share"] == pytest.approx(rows[0]["bandwidth"] / 1e12)
+
+
+def test_saved_runs_compare_plot_and_feed_the_planner(command, card, tmp_path):
+    pytest.importorskip("matplotlib")
+    for name, card.seconds in {"old": 1e-5, "noise": 1.03e-5, "slow": 1.2e-5}.items():
+        saves = tmp_path / f"{name}.json", tmp_path / "run.csv"
+        text = command(f"{SMALL} --kv-dtype bf16 --peers naive --plot", tmp_path / "run.svg", "--save", *saves)
+    assert "GB/s" in text and "vs naive" in text and max(map(len, text.splitlines())) <= 120
+    assert "Roofline on =Example GPU" in (tmp_path / "run.svg").read_text()
+    assert {row["gpu"] for row in csv.DictReader((tmp_path / "run.csv").open())} == {"'=Example GPU"}
+    for name, marks in {"noise": {""}, "slow": {"slower"}}.items():
+        runs = tmp_path / "old.json", tmp_path / f"{name}.json"
+        assert {change["mark"] for change in command("bench compare --json", *runs)["changes"]} == marks
+    assert "4 of 4 figures changed" in command("bench compare", *runs)
+    plan = command("plan --json --benchmark", tmp_path / "old.json")
+    assert plan["tokens_per_second_at_measured_bandwidth"] == pytest.approx(plan["tokens_per_second"] / 3.35)
+
+
+def test_a_run_of_format_1_opens_whole(request):
+    path = request.path.parent / "data" / "run-format-1.json"
+    saved = json.loads(path.read_text())
+    for old, new in zip(saved["rows"], read_run(path).as_document()["rows"], strict=True):
+        assert old.pop("case").items() <= new["case"].items() and old.items() <= new.items()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:200],
+        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"rows"', '"lines"'),
+        lambda text: text.replace('"batch": 2', '"batch": "two"'),
+    ],
+)
+def test_a_damaged_run_is_named(command, request, tmp_path, damage):
+    (tmp_path / "mine.json").write_text(damage((request.path.parent / "data" / "run-format-1.json").read_text()))
+    command("bench --load", tmp_path / "mine.json", fails="mine.json")
+
+
+def test_an_interrupted_save_keeps_the_old_file(command, tmp_path, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    (path := tmp_path / "run.json").write_text("old")
+    monkeypatch.setattr(files.os, "fsync", interrupt)
+    command(f"{SMALL} --kv-dtype bf16 --save", path, fails="interrupted")
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("--seq 1e15", "seq must be from 1"),
+        ("--dim 20", "multiple of 8"),
+        ("--config block_n=48", "block_n must be one of"),
+        ("--config tile=4", "got 'tile'"),
+        ("--save run.xlsx", ".json, .md, .csv"),
+        ("--table backward --kv-dtype fp8", "no paged cache"),
+    ],
+)
+def test_bad_input(command, options, message):
+    command(f"bench {options}", fails=message)

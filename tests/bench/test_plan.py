@@ -1,0 +1,106 @@
+"""The planner's arithmetic, against figures worked out apart from it."""
+
+import pytest
+
+from tileattn_bench.plan import Card, Setup, compare, load_model, plan, search, sweep
+
+GB, GIB = 10**9, 2**30
+CARD = Card("example", capacity=80 * GB, bandwidth=3e12)
+
+
+def setup(kv_heads=8, layers=32, heads=32, params=8e9, **serving):
+    model = load_model(layers=layers, heads=heads, kv_heads=kv_heads, dim=128, params=params)
+    return Setup(model, **{"card": CARD, "reserve": 0, "scales": "tensor", "page_size": 1} | serving)
+
+
+def gb(count, digits):
+    return round(count / GB, digits)
+
+
+def test_multi_head():
+    assert plan(setup(32)).kv_bytes_per_token == 524_288
+    assert gb(plan(setup(32, context=8192)).cache_bytes, 2) == 4.29
+    assert gb(plan(setup(32, context=65_536)).cache_bytes, 1) == 34.4
+    result = plan(setup(32, context=8192, batch=16))
+    assert (gb(result.total_bytes, 1), result.fits, result.largest_batch) == (84.7, False, 14)
+
+
+def test_grouped_queries_and_fp8():
+    result = plan(setup(batch=16, context=8192))
+    assert (gb(result.cache_bytes, 2), gb(result.total_bytes, 2), result.largest_batch) == (17.18, 33.18, 59)
+    assert gb(plan(setup(batch=16, context=8192, kv_dtype="fp8")).cache_bytes, 2) == 8.59
+    assert [gb(plan(setup(batch=16, context=32_768, kv_dtype=t)).total_bytes, 1) for t in ("bf16", "fp8")] == [
+        84.7,
+        50.4,
+    ]
+
+
+def test_tokens_a_second():
+    assert round(plan(setup(context=8192)).tokens_per_second) == 176
+    result = plan(setup(context=8192, batch=48))
+    assert (round(result.tokens_per_second_per_user), round(result.tokens_per_second)) == (44, 2132)
+
+
+def test_tensor_parallelism_shards_kv_heads_and_then_repeats_them():
+    one, eight, sixteen = (plan(setup(layers=80, heads=64, params=70e9, context=131_072, gpus=n)) for n in (1, 8, 16))
+    assert (one.cache_bytes, eight.cache_bytes, sixteen.cache_bytes) == (40 * GIB, 5 * GIB, 5 * GIB)
+    assert eight.weight_bytes == 17.5 * GB and "2 times over" in " ".join(sixteen.notes)
+
+
+def test_naive_scores():
+    assert [plan(setup(context=n)).naive_score_bytes / GIB for n in (4096, 8192, 16_384)] == [1, 4, 16]
+
+
+def test_scales_rounding_and_reserve_are_lines_of_their_own():
+    result = plan(setup(context=17, page_size=16, kv_dtype="int8", scales="token", reserve=GB))
+    lines = result.cache_bytes, result.scale_bytes, result.page_rounding_bytes
+    assert lines == (17 * 65_536, 17 * 2048, 15 * (65_536 + 2048))
+    assert result.total_bytes == 17 * GB + sum(lines)
+
+
+def test_the_limits_are_the_last_that_fit():
+    base = setup(batch=7, context=5000, page_size=16, kv_dtype="int8", scales="token")
+    for axis, limit in ("batch", plan(base).largest_batch), ("context", plan(base).longest_context):
+        assert [plan(base.at(axis, n)).fits for n in (limit, limit + 1)] == [True, False]
+        assert [each.fits for each in sweep(base, axis)][-2:] == [True, False]
+
+
+def test_compare_and_search():
+    assert [each.kv_bytes_per_token for each in compare(setup()).values()] == [524_288, 131_072, 65_536]
+    found = search(setup(layers=80, heads=64, params=70e9, context=131_072))
+    fewest = {(each.setup.weight_dtype, each.setup.kv_dtype): each.setup.gpus for each in found}
+    assert (fewest["bf16", "bf16"], fewest["fp8", "int8"], fewest["int4", "bf16"]) == (4, 2, 1)
+
+
+def test_a_mixture_of_experts_reads_its_active_weights_at_batch_1_and_all_at_a_large_one():
+    model = load_model("mixtral-8x7b")
+    assert (model.params_read(1), round(model.params_read(1000))) == (model.active_params, model.params)
+
+
+def test_the_command(command, tmp_path):
+    results = [command(f"plan --json --context {context}") for context in ("8k", "8K", "8192")]
+    assert results[0] == results[1] == results[2]
+    assert (results[0]["kv_bytes_per_token"], results[0]["setup"]["capacity"]) == (131_072, 81_559 * 2**20)
+    assert command("plan --json --capacity 24GiB --bandwidth 1TB/s")["setup"]["capacity"] == 24 * GIB
+    text = command("plan --model gpt-oss-120b --batch 16 --sweep batch --compare --search")
+    assert all(words in text for words in ("uncapped", "page rounding", "By batch", "multi-head", "fewest H100s"))
+    pytest.importorskip("matplotlib")
+    command("plan --compare --plot", tmp_path / "plan.svg")
+    assert "capacity, 85.52 GB" in (tmp_path / "plan.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("--context 0", "--context"),
+        ("--context 1e17", "context must be"),
+        ("--capacity 80 --bandwidth 3TB/s", "with its unit"),
+        ("--capacity 80GB", "give both"),
+        ("--gpu V100", "known: A100"),
+        ("--layers 32 --dim 128", "num_key_value_heads is missing"),
+        ("--model ./nowhere/config.json", "no file, folder or preset"),
+        ("--layers 2 --kv-heads 2 --dim 64 --search", "--params"),
+    ],
+)
+def test_bad_input(command, options, message):
+    command(f"plan {options}", fails=message)
