@@ -60,7 +60,7 @@ def test_naive_memory_is_two_matrices_of_scores_and_ours_is_linear(command):
 def test_a_config_is_applied_and_shown(command):
     rows = command(f"{SMALL} --kv-dtype fp8 --json --config block_n=32,num_splits=2")["rows"]
     assert [("block_n=32," in row["config"], row["config_source"]) for row in rows] == [
-        (True, "explicit"),
+        *[(True, "explicit")] * 2,  # with and without the append
         (False, "default"),  # prefill has no num_splits
     ]
 
@@ -95,7 +95,7 @@ def test_saved_runs_compare_plot_and_feed_the_planner(command, card, tmp_path):
     for name, marks in {"noise": {""}, "slow": {"slower"}}.items():
         runs = tmp_path / "old.json", tmp_path / f"{name}.json"
         assert {change["mark"] for change in command("bench compare --json", *runs)["changes"]} == marks
-    assert "4 of 4 figures changed" in command("bench compare", *runs)
+    assert "5 of 5 figures changed" in command("bench compare", *runs)
     plan = command("plan --json --benchmark", tmp_path / "old.json")
     assert plan["tokens_per_second_at_measured_bandwidth"] == pytest.approx(plan["tokens_per_second"] / 3.35)
 

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -30,9 +31,10 @@ class NoWinner(Exception):
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
-    """Finalists first: a lucky short timing does not outrank a long one."""
-    timed = (trial for trial in trials if trial.seconds and not trial.dropped)
-    return sorted(timed, key=lambda trial: (not trial.finalist, trial.seconds))
+    """By time, but the final's winner is first: a lucky short timing does not outrank a long one."""
+    timed = sorted((trial for trial in trials if trial.seconds and not trial.dropped), key=attrgetter("seconds"))
+    winner = next((trial for trial in timed if trial.finalist), None)
+    return sorted(timed, key=lambda trial: trial is not winner)
 
 
 @dataclass
