@@ -37,7 +37,7 @@ def parse(listing: str) -> list[Instruction]:
     for predicate, opcode, operands in found:
         if opcode.startswith("BRA"):
             condition, _, target = operands.partition("`")
-            code.append(Instruction(opcode, labels[target.strip("()")], bool(predicate or condition)))
+            code.append(Instruction(opcode, labels[target.split()[0].strip("()")], bool(predicate or condition)))
         else:
             code.append(Instruction(opcode, None, bool(predicate) or not opcode.startswith(("EXIT", "RET"))))
     return code

@@ -22,7 +22,7 @@ class Gradients(NamedTuple):
     dk: View
     dv: View
     # What the first kernel leaves for the second, with consecutive tokens side by side:
-    top: View  # the LSE in log2 units
+    lse: View
     delta: View  # the weighted mean of a row's dp
     seal: Seal = None
 
@@ -31,7 +31,7 @@ class Gradients(NamedTuple):
 def weights_and_gradient(
     qk: tl.tensor,
     dp: tl.tensor,
-    top: tl.tensor,
+    lse: tl.tensor,
     delta: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
@@ -43,7 +43,8 @@ def weights_and_gradient(
 ) -> tuple:
     """The softmax's weights, and the gradient of the scaled q·k. Either axis may be the queries'."""
     x, derivative = scores(qk * score_factor(scoring, S), query, key, slope, scoring, S)
-    p = tl.exp2(x - top)
+    # In fp32, rounding the LSE on its way to log2 units would be the largest error of all.
+    p = tl.exp2(tl.fma(lse, -LOG2E, x) if S.fp32 else x - lse * LOG2E)
     if edge:
         p = tl.where(visible(query, key, k_len, scoring, S), p, 0.0)
     return p, p * (dp - delta) * derivative
@@ -74,12 +75,12 @@ def dq_kernel(
     q = load_rows(at(queries.q, id, rows.token, rows.head), rows.attends, S)
     d_out = load_rows(at(grads.d_out, id, rows.token, rows.head), rows.attends, S)
     out = load_rows(at(queries.out, id, rows.token, rows.head), rows.attends, S)
-    top = load_values(at(queries.lse, id, rows.token, rows.head), rows.attends) * LOG2E
+    lse = load_values(at(queries.lse, id, rows.token, rows.head), rows.attends)
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
     if grads.d_lse is not None:
         delta -= load_values(at(grads.d_lse, id, rows.token, rows.head), rows.attends)
-    delta = tl.where(top == -float("inf"), 0.0, delta)
-    tl.store(at(grads.top, id, rows.token, rows.head), top, rows.exists)
+    delta = tl.where(lse == -float("inf"), 0.0, delta)
+    tl.store(at(grads.lse, id, rows.token, rows.head), lse, rows.exists)
     tl.store(at(grads.delta, id, rows.token, rows.head), delta, rows.exists)
 
     slope = head_values(scoring.slopes, id, rows.head, rows.attends)[:, None]
@@ -93,7 +94,7 @@ def dq_kernel(
             dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
             query, key = rows.position[:, None], start + tl.arange(0, S.block_n)[None, :]
             _, ds = weights_and_gradient(
-                qk, dp, top[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S
+                qk, dp, lse[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S
             )
             dq = tl.dot(ds.to(q.dtype), tile.k[0], dq, input_precision="ieee")
     store_rows(at(grads.dq, id, rows.token, rows.head), dq * scoring.scale, rows.exists, S)
@@ -135,14 +136,14 @@ def dkdv_kernel(
             mask = within(span, query) if edge else None
             q = load_tile(queries.q, q_tma, id, seq.q_start + start, head, mask, S)
             d_out = load_tile(grads.d_out, d_out_tma, id, seq.q_start + start, head, mask, S)
-            top = load_values(at(grads.top, id, seq.q_start + query, head), mask)[None, :]
+            lse = load_values(at(grads.lse, id, seq.q_start + query, head), mask)[None, :]
             delta = load_values(at(grads.delta, id, seq.q_start + query, head), mask)[None, :]
             if edge:
-                top = tl.where(within(span, query)[None, :], top, float("inf"))
+                lse = tl.where(within(span, query)[None, :], lse, float("inf"))
             qk = tl.dot(k, q.T, input_precision="ieee")  # (keys, queries)
             dp = tl.dot(v, d_out.T, input_precision="ieee")
             position, slope = query[None, :] + (seq.k_len - seq.q_len), head_values(scoring.slopes, id, head, True)
-            p, ds = weights_and_gradient(qk, dp, top, delta, position, key[:, None], seq.k_len, slope, scoring, edge, S)
+            p, ds = weights_and_gradient(qk, dp, lse, delta, position, key[:, None], seq.k_len, slope, scoring, edge, S)
             dv = tl.dot(p.to(v.dtype), d_out, dv, input_precision="ieee")
             dk = tl.dot(ds.to(k.dtype), q, dk, input_precision="ieee")
     store_rows(at(grads.dk, id, token, kv_head), dk * scoring.scale, exists, S)

@@ -94,10 +94,11 @@ def decode_kernel(
     if splits is None:
         share, id, skip = my_share(batch, scoring, short, S)
         left = share
-        while left > 0 and id < sequence_count(batch):
+        # What the compiler hoists out of these two loops takes registers from the loop over the tiles.
+        while tl.condition(left > 0 and id < sequence_count(batch), disable_licm=True):
             work = work_of(batch, id, scoring, short, S)
             item, done = (skip // work.cost).to(tl.int32), (skip % work.cost).to(tl.int32)
-            while left > 0 and item < work.items:
+            while tl.condition(left > 0 and item < work.items, disable_licm=True):
                 take = tl.minimum(work.cost - done, left)
                 attend_piece(queries, keys, scoring, scratch, batch, work, item, done, take, S)
                 if done == 0 and take < work.cost:

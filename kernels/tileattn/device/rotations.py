@@ -18,8 +18,10 @@ class Rotary(NamedTuple):
 
 @triton.jit
 def butterfly(x: tl.tensor, distance: tl.constexpr) -> tl.tensor:
-    a, b = x.reshape(x.shape[0], x.shape[1] // (2 * distance), 2, distance).permute(0, 1, 3, 2).split()
-    return tl.join(a + b, a - b).permute(0, 1, 3, 2).reshape(x.shape)
+    """A gather, since a tl.join on the way to a product makes Triton choose a slower layout for the inner loop."""
+    channel = tl.arange(0, x.shape[1])[None, :]
+    other = tl.gather(x, tl.broadcast_to(channel ^ distance, x.shape), 1)
+    return tl.where((channel & distance) == 0, x + other, other - x)
 
 
 @triton.jit

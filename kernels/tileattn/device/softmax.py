@@ -36,4 +36,4 @@ def softmax_finish(state: Softmax, weighted: tl.tensor, attends: tl.tensor) -> t
     empty = ~attends | (state.total == 0)
     total = tl.where(empty, 1.0, state.total)
     out = tl.where(empty[:, None], 0.0, weighted * (1 / total)[:, None])
-    return out, tl.where(empty, -float("inf"), (state.top + tl.log2(total)) * LN2)
+    return out, tl.where(empty, -float("inf"), tl.fma(state.top, LN2, tl.log(total)))

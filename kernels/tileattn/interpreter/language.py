@@ -56,6 +56,7 @@ def _yielding_to_tensors(method: Callable[..., Any]) -> Callable[..., Any]:
 def _mends() -> Iterator[tuple[Any, str, Any]]:
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
     yield tl.tensor, "T", property(lambda self: tl.permute(self, 1, 0))
+    yield tl.condition, "__bool__", lambda self: bool(self.condition)
     yield stock.TensorHandle, "__post_init__", lambda self: None  # a slow check on the builder itself
     for module in (tl, tl.core):
         yield module, "range", loop_range

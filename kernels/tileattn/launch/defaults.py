@@ -73,7 +73,11 @@ def _decode(bucket: Bucket, gpu: Gpu) -> Config:
     block_m = 16 if family == "fp32" else min(max(bucket.rows, 16), 64, 8192 // dim)
     widest = 32 if family == "fp32" else 128 if block_m < 64 else 64 if family == "hopper" else 32
     block_n = min(max((16 if family == "small" else 32) * KIB // row_bytes, 16), widest)
+    warps = 4
+    if (block_m, row_bytes) == (32, 128):  # Triton spreads this shape's warps over its rows, and two cover them
+        block_n, warps = 64, 2
     shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
     many_registers = block_m > 16 or dim == 256 or family == "fp32"
     programs = min(2 if many_registers else 3, max((gpu.shared_bytes + KIB) // shared_bytes, 1))
-    return DecodeConfig(block_m=block_m, block_n=block_n, num_stages=5 if bucket.paged else 3, programs_per_sm=programs)
+    tiles = {"block_m": block_m, "block_n": block_n, "num_warps": warps, "num_stages": 5 if bucket.paged else 3}
+    return DecodeConfig(**tiles, programs_per_sm=programs * 4 // warps)
