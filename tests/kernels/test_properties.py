@@ -8,13 +8,14 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from support.case import BF16, EIGHT_BIT, FP16, FP32, Case
 from support.judge import check
 from support.layouts import LAYOUTS, STRIDES
 from tileattn import BackwardConfig, DecodeConfig, PrefillConfig
+from tileattn_bench.costs import visible_pairs
 
 CALLS = ("dense", "varlen", "paged", "ragged", "step")
 EXAMPLES = int(os.environ.get("TILEATTN_EXAMPLES", 30))
@@ -88,6 +89,10 @@ def cases(draw, call):
     if call == "step" and draw(st.booleans()):
         pairs = draw(st.just(case.dim // 2) | st.integers(1, case.dim // 2))
         case = case.but(rotary_dim=2 * pairs, interleaved=draw(st.booleans()), own_positions=draw(st.booleans()))
+    if case.backward and not (case.sinks or case.return_lse):
+        # If no row has two keys to weigh, dq and dk are exactly 0, and the tolerance rule allows no rounding at all.
+        mask = {"causal": case.causal, "window": case.window}
+        assume(any(visible_pairs(q, k, **mask) > q for q, k in case.lengths))
     return case
 
 

@@ -5,6 +5,7 @@ The front end looks at types and never at values, and checking and promoting the
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
@@ -30,7 +31,9 @@ class Script:
 
     def record(self, builtin: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tl.tensor:
         args, kwargs = tuple(map(self._operand, args)), {name: self._operand(value) for name, value in kwargs.items()}
-        result = builtin(*args, **kwargs, _semantic=TritonSemantic(self))
+        # The front end's `if tensor` asks whether there is one, and must not see a value of 0.
+        with mock.patch.object(tl.tensor, "__bool__", lambda self: True):
+            result = builtin(*args, **kwargs, _semantic=TritonSemantic(self))
         self._result_slot = self._slot(result.handle)
         self._fields = {**vars(result), "handle": result.handle if self._result_slot is None else None}
         self._handles.clear()

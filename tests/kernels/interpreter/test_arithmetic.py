@@ -85,6 +85,18 @@ def test_a_loop_takes_its_bound_at_run_time_and_its_counter_wraps(device):
 
 
 @triton.jit
+def fallback_kernel(x, other):
+    tl.store(x, tl.load(x, other < 0, other.to(tl.int16)))
+
+
+def test_a_masked_load_gives_its_fallback_even_after_one_of_0(device):
+    x = torch.ones(1, dtype=torch.int16, device=device)
+    for other in 0, 7:
+        fallback_kernel[(1,)](x, other)
+        assert x.item() == other
+
+
+@triton.jit
 def unknown_opcode_kernel(x):
     tl.store(x, tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [tl.load(x)], tl.int32, is_pure=True, pack=1))
 
