@@ -29,7 +29,7 @@ def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -
     dq, dk, dv, delta = ops.attention_backward(q, k, v, out, lse, d_out, d_lse, *packing, *options, ctx.config)
     d_sinks = None
     if sinks is not None and sinks.requires_grad:  # a sink is a key whose value is 0
-        d_sinks = -(_share(sinks, lse) * delta).flatten(0, -2).sum(0).to(sinks.dtype)
+        d_sinks = -(_share(sinks, lse) * delta).flatten(0, -2).sum(0, dtype=torch.float64).to(sinks.dtype)
     return dq, dk, dv, *[None] * 5, d_sinks, *[None] * 6
 
 

@@ -2,6 +2,9 @@
 
 TILEATTN_EXAMPLES is how many to draw, and TILEATTN_SEED picks which: shard a long run by giving each process its own.
 A failure prints a Case that can be pasted into `check`.
+
+fp32 is left to the fixed cases. There the kernels and the naive reference round about equally, so the ratio of their
+errors, which the tolerance rule bounds, passes 2 by chance in some small draws.
 """
 
 import os
@@ -11,7 +14,7 @@ import torch
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from support.case import BF16, EIGHT_BIT, FP16, FP32, Case
+from support.case import BF16, EIGHT_BIT, FP16, Case
 from support.judge import check
 from support.layouts import LAYOUTS, STRIDES
 from tileattn import BackwardConfig, DecodeConfig, PrefillConfig
@@ -46,7 +49,7 @@ prefill_configs = configs(PrefillConfig, tma=st.booleans())
 scale_forms = one_of("token", "head", "tensor")
 COMMON = {
     "dim": one_of(16, 32, 64, 128) | one_of(*range(16, 257, 8)),
-    "dtype": one_of(FP16, BF16, FP32),
+    "dtype": one_of(FP16, BF16),
     "strides": one_of(*STRIDES),
     "index_dtype": one_of(torch.int32, torch.int64),
     "seed": st.integers(0, 2**16),

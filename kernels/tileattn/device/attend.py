@@ -8,7 +8,7 @@ import triton.language as tl
 from tileattn.device.keys import Keys, load_keys, load_offset
 from tileattn.device.quantize import exponent, power_of_two
 from tileattn.device.rotations import hadamard
-from tileattn.device.scores import Scoring, head_values, score_factor, scores, visible
+from tileattn.device.scores import LOG2E, Scoring, head_values, score_factor, scores, visible
 from tileattn.device.sequences import Batch, Rows, Sequence
 from tileattn.device.softmax import Softmax, softmax_finish, softmax_start, softmax_step
 from tileattn.device.tiles import Span, tile_count, tile_start
@@ -79,11 +79,15 @@ def attend(
     if not S.softcap:  # the same for every key, so it could wait until now
         state = Softmax(state.top + shift, state.total)
     out = restore(acc, keys, rows, S)
-    if scoring.sinks is not None:
-        sink = tl.where(takes_sinks, head_values(scoring.sinks, 0, rows.head, rows.attends), -float("inf"))
-        state, _, shrink = softmax_step(state, sink[:, None], sink)
-        out *= shrink
-    return softmax_finish(state, out, rows.attends)
+    if scoring.sinks is None:
+        out, lse = softmax_finish(state, out, rows.attends)
+    else:
+        sink = head_values(scoring.sinks, 0, rows.head, rows.attends)
+        sink, blind = tl.where(rows.attends & takes_sinks, sink, -float("inf")), state.total == 0
+        state, _, shrink = softmax_step(state, sink[:, None] * LOG2E, sink * LOG2E)
+        out, lse = softmax_finish(state, out * shrink, rows.attends)
+        lse = tl.where(blind, sink, lse)  # with no rounding through log2
+    return out, lse
 
 
 @triton.jit

@@ -36,11 +36,11 @@ def visible(query: tl.tensor, key: tl.tensor, k_len: tl.tensor, scoring: Scoring
 
 @triton.jit
 def head_values(view: View, id: tl.tensor, head: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Slopes or sinks in log2 units, and zeros if the call has none."""
+    """Slopes or sinks, and zeros if the call has none."""
     if view is None:
         values = head * 0.0
     else:
-        values = tl.load(at(view, id, 0, head), mask, 0).to(tl.float32) * LOG2E
+        values = tl.load(at(view, id, 0, head), mask, 0).to(tl.float32)
     return values
 
 
@@ -77,5 +77,5 @@ def scores(
         derivative = 1 - x * x
         x *= scoring.softcap * LOG2E
     if scoring.slopes is not None:
-        x -= slope * tl.abs(query.to(tl.float32) - key.to(tl.float32))
+        x -= slope * LOG2E * tl.abs(query.to(tl.float32) - key.to(tl.float32))
     return x, derivative
