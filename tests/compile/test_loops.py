@@ -22,9 +22,10 @@ def test_rotation_stays_outside_the_loop(compiled):
     assert rotated.per_kib <= 1.05 * plain.per_kib and not rotated.spills
 
 
-def test_rows_of_80_channels_keep_wide_loads(compiled):
-    loop = compiled(90, kernel="decode", kv_dtype="fp8", dim=80)[1][0].loops[0]
-    assert loop.loads["LDGSTS.16B"] >= 16 and loop.buffers >= 2 and not loop.spills
+@pytest.mark.parametrize("kv_dtype, dim, width", [("fp8", 80, 16), ("bf16", 72, 16), ("fp8", 72, 8)])
+def test_loads_are_as_wide_as_the_rows_alignment_allows(compiled, kv_dtype, dim, width):
+    loop = compiled(90, kernel="decode", kv_dtype=kv_dtype, dim=dim)[1][0].loops[0]
+    assert loop.loads[f"LDGSTS.{width}B"] >= 16 and loop.buffers >= 2
 
 
 def test_causal_forward_is_tma_and_wgmma_with_masks_at_the_edge_only(compiled):

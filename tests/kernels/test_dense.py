@@ -7,6 +7,7 @@ import tileattn
 from support.case import DENSE, VARLEN, each, each_change
 from support.judge import assert_matches_reference, build, check
 from support.layouts import STRIDES
+from tileattn import runtime
 
 both = each("case", {"dense": DENSE, "varlen": VARLEN})
 
@@ -20,6 +21,14 @@ def test_lengths(device, lengths, causal):
 @pytest.mark.parametrize("lengths", [(0, 5), (5, 0), (0, 0)], ids=str)
 def test_nothing_to_attend(device, lengths):
     check(DENSE.but(lengths=(lengths,)), device)
+
+
+@pytest.mark.parametrize("call", ["dense", "paged"])
+def test_few_queries_on_a_long_context_are_split_over_the_sms(device, call):
+    case = DENSE.but(call=call, lengths=((35, 2100),), heads=2, kv_heads=1, config=None, sm_count=4, sinks=True)
+    with runtime.record() as launches:
+        check(case, device)
+    assert launches[0].kernel.__name__ == "decode_kernel"
 
 
 def test_empty_batch(device):

@@ -44,7 +44,7 @@ def channels(rows: tl.tensor, mask: tl.tensor, align: tl.constexpr, dim: tl.cons
     exists = channel < dim  # folded away where dim fills the block
     if mask is not None:
         exists = exists & mask[:, None]
-    return tl.multiple_of(rows, align)[:, None] + channel, exists
+    return tl.multiple_of(rows[:, None] + channel, [1, align]), exists  # on an argument, the hint would be lost
 
 
 @triton.jit

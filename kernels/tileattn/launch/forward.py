@@ -14,7 +14,7 @@ from tileattn.launch.replay import scratch
 from tileattn.runtime import Launch
 
 DECODE_ROWS = 64  # up to here a sequence's time is that of reading its keys
-SPLIT_ROWS = 16  # the same with fixed splits, whose scratch has room for every row of every sequence
+FEW_ROWS = 16  # with fixed splits, whose scratch has room for every row of every sequence
 PREFILL_ROWS = 128  # of a usual tile
 LONG_CONTEXT = 2048
 INVARIANT_SPLITS = 16
@@ -27,11 +27,13 @@ def forward(call: Call, plan: Plan) -> list[Launch]:
     config, q_len = unpack(plan.config), call.packing.max_seqlen_q
     splits = plan.num_splits or getattr(config, "num_splits", 0) or INVARIANT_SPLITS * plan.batch_invariant
     fixed = plan.batch_invariant or (splits and call.packed)
-    short = max(1, (SPLIT_ROWS if fixed else DECODE_ROWS) // call.group)  # queries
+    short = max(1, (FEW_ROWS if fixed else DECODE_ROWS) // call.group)  # queries
 
     if call.packed and call.paged:
         if q_len <= short and not splits and not isinstance(config, PrefillConfig):
             return _decode(call, plan, config, splits, call.q_size, q_len)  # right for any length, should the hint lie
+        if call.kv.k_scale is not None:  # most of a mixed batch has one query, and a tall 8-bit tile would slow it
+            short = max(1, FEW_ROWS // call.group)
         for_decode, for_prefill = (config, None) if isinstance(config, DecodeConfig) else (None, config)
         decode = _decode(call, plan, for_decode, splits, short, min(short, q_len))
         return decode + _prefill(call, plan, for_prefill, short)
