@@ -1,0 +1,39 @@
+"""Runs the manual: each page's Python blocks as one program, and its `tileattn` commands in order."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tileattn_bench.cli import main
+
+pytestmark = pytest.mark.interpreter  # on a card, the same commands take many minutes
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORTER = {"bench accuracy": "--tokens 256 --facts 1 --formats int8"}
+
+
+def blocks(page, language):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_examples_run(page, tmp_path, monkeypatch):
+    for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in linked.read_text().lower(), heading
+
+    if "SmolLM2" in blocks(page, "python") + blocks(page, "sh"):
+        from support.hf import real_model_folder
+
+        real_model_folder()  # skips if it cannot be had
+    if "--plot" in blocks(page, "sh"):
+        pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(blocks(page, "python"), page, "exec"), {})
+    for line in re.findall(r"^tileattn (.*)", blocks(page, "sh"), re.MULTILINE):
+        more = " ".join(options for start, options in SHORTER.items() if line.startswith(start))
+        assert main(shlex.split(f"{line} {more}", comments=True)) == 0, line
