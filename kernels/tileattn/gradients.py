@@ -10,11 +10,6 @@ from tileattn import ops
 from tileattn.launch.call import Options, Packing
 
 
-def _share(part: Tensor, lse: Tensor) -> Tensor:
-    """The softmax weight of a sink or a state. In a row that saw nothing it is 0."""
-    return torch.where(lse == -inf, 0, torch.exp(part - lse))
-
-
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, cu_q, cu_k, max_q, max_k, slopes, sinks, *ctx.numbers, _, ctx.config = inputs
     ctx.maxima = max_q, max_k
@@ -24,12 +19,11 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse, cu_q, cu_k, slopes, sinks = ctx.saved_tensors
-    packing, options = Packing(cu_q, cu_k, *ctx.maxima), Options(slopes, None, *ctx.numbers)
+    sinks = sinks if sinks is not None and sinks.requires_grad else None  # the LSE already holds them
+    packing, options = Packing(cu_q, cu_k, *ctx.maxima), Options(slopes, sinks, *ctx.numbers)
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    dq, dk, dv, delta = ops.attention_backward(q, k, v, out, lse, d_out, d_lse, *packing, *options, ctx.config)
-    d_sinks = None
-    if sinks is not None and sinks.requires_grad:  # a sink is a key whose value is 0
-        d_sinks = -(_share(sinks, lse) * delta).flatten(0, -2).sum(0, dtype=torch.float64).to(sinks.dtype)
+    dq, dk, dv, shares = ops.attention_backward(q, k, v, out, lse, d_out, d_lse, *packing, *options, ctx.config)
+    d_sinks = None if sinks is None else shares.sum(list(range(lse.ndim - 1)), dtype=torch.float64).to(sinks.dtype)
     return dq, dk, dv, *[None] * 5, d_sinks, *[None] * 6
 
 

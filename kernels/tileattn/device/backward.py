@@ -21,6 +21,7 @@ class Gradients(NamedTuple):
     dq: View
     dk: View
     dv: View
+    d_sinks: View  # each row's share, or None
     # What the first kernel leaves for the second, with consecutive tokens side by side:
     lse: View
     delta: View  # the weighted mean of a row's dp
@@ -77,15 +78,16 @@ def dq_kernel(
     out = load_rows(at(queries.out, id, rows.token, rows.head), rows.attends, S)
     lse = load_values(at(queries.lse, id, rows.token, rows.head), rows.attends)
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    d_lse = tl.zeros_like(lse)
     if grads.d_lse is not None:
-        delta -= load_values(at(grads.d_lse, id, rows.token, rows.head), rows.attends)
-    delta = tl.where(lse == -float("inf"), 0.0, delta)
+        d_lse = load_values(at(grads.d_lse, id, rows.token, rows.head), rows.attends)
+    delta = tl.where(lse == -float("inf"), 0.0, delta - d_lse)
     tl.store(at(grads.lse, id, rows.token, rows.head), lse, rows.exists)
     tl.store(at(grads.delta, id, rows.token, rows.head), delta, rows.exists)
 
     slope = head_values(scoring.slopes, id, rows.head, rows.attends)[:, None]
     span = key_span(seq, first, first + S.block_m, scoring, S)
-    dq = tl.full([S.block_m, S.block_d], 0.0, tl.float32)
+    dq, exact_delta = tl.full([S.block_m, S.block_d], 0.0, tl.float32), -d_lse
     for edge in tl.static_range(2):
         for step in range(tile_count(span, edge)):
             start = tile_start(span, step, edge, S)
@@ -93,11 +95,17 @@ def dq_kernel(
             qk = tl.dot(q, tile.k[0].T, input_precision="ieee")  # (queries, keys)
             dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
             query, key = rows.position[:, None], start + tl.arange(0, S.block_n)[None, :]
-            _, ds = weights_and_gradient(
+            p, ds = weights_and_gradient(
                 qk, dp, lse[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S
             )
             dq = tl.dot(ds.to(q.dtype), tile.k[0], dq, input_precision="ieee")
+            if grads.d_sinks is not None:  # it sums over every row, so the rounding of `out` would show
+                exact_delta += tl.sum(p * dp, 1)
     store_rows(at(grads.dq, id, rows.token, rows.head), dq * scoring.scale, rows.exists, S)
+    if grads.d_sinks is not None:  # a sink is a key whose value is 0
+        weight = tl.exp(head_values(scoring.sinks, 0, rows.head, rows.attends) - lse)
+        d_sink = tl.where(rows.attends & (lse != -float("inf")), -weight * exact_delta, 0.0)
+        tl.store(at(grads.d_sinks, id, rows.token, rows.head), d_sink, rows.exists)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "section"], repr=tiled_name("dkdv_kernel"))

@@ -15,7 +15,12 @@ from tileattn.runtime import Launch
 
 
 def results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), _row_values(q)
+    return (
+        q.new_empty(q.shape),
+        k.new_empty(k.shape),
+        v.new_empty(v.shape),
+        q.new_empty(q.shape[:-1], dtype=torch.float32),
+    )
 
 
 def _row_values(q: Tensor) -> Tensor:
@@ -38,10 +43,11 @@ def attention_backward(
     options: Options,
     config: list[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dq, dk, dv, and each row's delta, from which a sink's gradient follows."""
+    """dq, dk, dv, and each row's share of its sink's gradient, which is left unwritten if there are no sinks."""
     call = Call(q, rows(out), lse, KV(rows(k), rows(v)), None, packing, options)
-    d_out, (dq, dk, dv, delta) = rows(d_out), results(q, k, v)
-    grads = Gradients(*(view(x, call.packed) for x in (d_out, d_lse, dq, dk, dv, _row_values(q), delta)))
+    d_out, (dq, dk, dv, d_sinks) = rows(d_out), results(q, k, v)
+    written = dq, dk, dv, None if options.sinks is None else d_sinks, _row_values(q), _row_values(q)
+    grads = Gradients(*(view(x, call.packed) for x in (d_out, d_lse, *written)))
     call.facts["align"] = math.gcd(call.facts["align"], alignment(grads.d_out))
 
     def build(choice: Choice) -> list[Launch]:
@@ -59,4 +65,4 @@ def attention_backward(
         return launches
 
     runtime.run(choose(call, call.bucket("backward", packing.max_seqlen_q), unpack(config), build), q.device)
-    return dq, dk, dv, delta
+    return dq, dk, dv, d_sinks
