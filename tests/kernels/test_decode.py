@@ -23,6 +23,7 @@ def test_lengths_around_the_tile_and_page_edges(device, kv_dtype):
     {"batch_invariant": True, "sinks": True},
     {"lengths": ((1, 0),) * 3},
     {"lengths": ((1, 3),) * 35 + ((1, 70),), "heads": 1, "kv_heads": 1},
+    {"lengths": ((1, 0),) * 255 + ((1, 70), (1, 1500)), "heads": 1, "kv_heads": 1},  # past one scan of the lengths
     {"lengths": ((1, 600),), "heads": 1, "kv_heads": 1, "sm_count": 20},
 )
 def test_division_of_work(device, change):

@@ -7,7 +7,7 @@ import tileattn
 from support.case import DENSE, VARLEN, each, each_change
 from support.judge import assert_matches_reference, build, check
 from support.layouts import STRIDES
-from tileattn import runtime
+from tileattn import gpu, runtime
 
 both = each("case", {"dense": DENSE, "varlen": VARLEN})
 
@@ -29,6 +29,11 @@ def test_few_queries_on_a_long_context_are_split_over_the_sms(device, call):
     with runtime.record() as launches:
         check(case, device)
     assert launches[0].kernel.__name__ == "decode_kernel"
+
+
+def test_an_l2_that_holds_three_of_four_streams(device):
+    with gpu.assume(gpu.gpu_of(device)._replace(l2_bytes=40_000)):
+        check(DENSE.but(backward=True), device)
 
 
 def test_empty_batch(device):
@@ -60,6 +65,7 @@ def test_keys_broadcast_over_the_batch_and_heads(device):
     {"lengths": ((1, 1), (16, 16), (17, 0), (0, 0), (33, 33)), "padding": 0},
     {"lengths": ((0, 0),), "padding": 40},
     {"lengths": ((1, 2),) * 20, "heads": 1, "kv_heads": 1},
+    {"lengths": ((0, 0), (1, 2)) * 70, "heads": 1, "kv_heads": 1},  # past one round of the search
     {"index_dtype": torch.int64},
     {"hint": 1},
     {"hint": 100_000},

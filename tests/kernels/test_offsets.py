@@ -79,6 +79,12 @@ def test_paged_queries_and_outputs(device, case, axis):
     assert_matches_reference(call.kernel(**{n: far(x, axis) for n, x in tensors.items() if x.shape[axis] > 1}), call)
 
 
+@each("case", PAGED)
+def test_rows_of_the_block_table(device, case):
+    call = build(case.but(lengths=((3, 9),) * 3, heads=1, kv_heads=1, padding=0), device)
+    assert_matches_reference(call.kernel(block_table=far(call.block_table, 0)), call)
+
+
 @pytest.mark.parametrize("kv_dtype", [None, INT8], ids=str)
 def test_append(device, kv_dtype):
     call = build(DECODE.but(kv_dtype=kv_dtype), device)
