@@ -52,13 +52,13 @@ def check_writable(name: str, x: Tensor, rows: bool = True) -> None:
         raise ValueError(f"{name} is written to, so it must not be a broadcast view, got strides {strides}")
 
 
-def check_int(name: str, value: Any, least: int, most: int = 2**63 - 1) -> None:
+def check_int(name: str, value: Any, least: int, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if value < least or (most < 2**63 - 1 and value > most):
-        raise ValueError(
-            f"{name} must be {f'from {least} to {most}' if value > most else f'at least {least}'}, got {value}"
-        )
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
 def check_flag(name: str, value: object) -> None:

@@ -1,6 +1,7 @@
 """Runs launches, or records them for the tools that compile and time kernels."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class Launch(NamedTuple):
 
 
 _recordings: list[list[Launch]] = []
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -53,11 +55,19 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
 
 
+def _bind_context(device: torch.device) -> None:
+    """Building a TMA descriptor needs a CUDA context, which a new thread, such as autograd's, gets from a kernel."""
+    if device.type == "cuda" and not hasattr(_thread, "has_context"):
+        torch.zeros(1, device=device)
+        _thread.has_context = True
+
+
 def run(launches: list[Launch], device: torch.device) -> None:
     launches = [launch for launch in launches if launch.programs]
     for recording in _recordings:
         recording += launches
     if device.type != "meta":
         with on_device(device):
+            _bind_context(device)
             for launch in launches:
                 launch()

@@ -1,4 +1,6 @@
-"""What only a card can run: large shapes with the default configs, streams, and a second GPU."""
+"""What only a card can run: large shapes with the default configs, streams, threads and a second GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,6 +71,13 @@ def test_runs_on_the_current_stream_and_never_waits(device, case):
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize(device)
     assert_same_bits(results, expected)
+
+
+def test_a_thread_whose_first_kernel_is_ours(device):
+    q, k, v = torch.randn(3, 1, 512, 2, 128, dtype=BF16, device=device)
+    expected = tileattn.attention(q, k, v)
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(tileattn.attention, q, k, v).result(), expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
