@@ -138,7 +138,8 @@ def dkdv_kernel(
     span = query_span(seq, first, first + S.block_m, scoring, S)
     dk, dv = tl.full([S.block_m, S.block_d], 0.0, tl.float32), tl.full([S.block_m, S.block_d], 0.0, tl.float32)
     for edge in tl.static_range(2):
-        for step in range(tl.where(id < size, tile_count(span, edge) * S.group, 0)):
+        steps = tl.where(id < size, tile_count(span, edge) * S.group, 0)
+        for step in tl.range(steps, disable_licm=True):  # two accumulators leave no registers for hoisted values
             start, head = tile_start(span, step // S.group, edge, S), kv_head * S.group + step % S.group
             query = start + tl.arange(0, S.block_n)
             mask = within(span, query) if edge else None

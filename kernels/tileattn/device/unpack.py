@@ -4,7 +4,7 @@ A cast costs a slow conversion for each value, and 8-bit tiles reach the tensor 
 loads. So a tile travels as 16-bit words, and comes apart into its even and its odd channels. A dot product does not
 mind the order of the channels, so the halves stay apart until the end.
 
-Each snippet takes two words in $2, and gives two even channels in $0 and two odd ones in $1.
+Each snippet takes two words in $1, and leaves two channels in `even` and two in `odd`.
 """
 
 import triton
@@ -12,46 +12,57 @@ import triton.language as tl
 
 from tileattn.device.views import channels
 
-E4M3 = tl.constexpr("""{ .reg .b32 sorted; .reg .b16 low, high;
-    prmt.b32 sorted, $2, 0, 0x3120;
+E4M3 = tl.constexpr("""
+    .reg .b32 sorted; .reg .b16 low, high;
+    prmt.b32 sorted, $1, 0, 0x3120;
     mov.b32 {low, high}, sorted;
-    cvt.rn.f16x2.e4m3x2 $0, low;
-    cvt.rn.f16x2.e4m3x2 $1, high; }""")
+    cvt.rn.f16x2.e4m3x2 even, low;
+    cvt.rn.f16x2.e4m3x2 odd, high;""")
 
 # For sm_80, which lacks that conversion. A code moved into an fp16's fields reads as its value over 256.
 # prmt widens each byte with its sign, and the mask keeps the one copy that lands in bit 15.
-E4M3_BY_BITS = tl.constexpr("""{ .reg .b32 a, b, unit;
+E4M3_BY_BITS = tl.constexpr("""
+    .reg .b32 a, b, unit;
     mov.b32 unit, 0x5c005c00;
-    prmt.b32 a, $2, 0, 0xa280;
-    prmt.b32 b, $2, 0, 0xb391;
+    prmt.b32 a, $1, 0, 0xa280;
+    prmt.b32 b, $1, 0, 0xb391;
     shl.b32 a, a, 7;
     shl.b32 b, b, 7;
     and.b32 a, a, 0xbf80bf80;
     and.b32 b, b, 0xbf80bf80;
-    mul.f16x2 $0, a, unit;
-    mul.f16x2 $1, b, unit; }""")
+    mul.f16x2 even, a, unit;
+    mul.f16x2 odd, b, unit;""")
 
 # e5m2 is the high byte of an fp16.
-E5M2 = tl.constexpr("""{ .reg .b32 words;
-    mov.b32 words, $2;
-    prmt.b32 $0, words, 0, 0x2404;
-    prmt.b32 $1, words, 0, 0x3414; }""")
+E5M2 = tl.constexpr("""
+    .reg .b32 words;
+    mov.b32 words, $1;
+    prmt.b32 even, words, 0, 0x2404;
+    prmt.b32 odd, words, 0, 0x3414;""")
 
-# With its sign flipped and 0x64 above it, a byte reads as the fp16 1152 + value.
-INT8 = tl.constexpr("""{ .reg .b32 a, b, bias;
-    xor.b32 b, $2, 0x80808080;
-    prmt.b32 a, b, 0x64, 0x4240;
-    prmt.b32 b, b, 0x64, 0x4341;
+# With its sign flipped and 0x64 above it, a byte reads as the fp16 1152 + value. 0x6a is the table of (a & b) ^ c.
+INT8 = tl.constexpr("""
+    .reg .b32 bias;
     mov.b32 bias, 0x64806480;
-    sub.f16x2 $0, a, bias;
-    sub.f16x2 $1, b, bias; }""")
+    shr.b32 odd, $1, 8;
+    lop3.b32 even, $1, 0x00ff00ff, bias, 0x6a;
+    lop3.b32 odd, odd, 0x00ff00ff, bias, 0x6a;
+    sub.f16x2 even, even, bias;
+    sub.f16x2 odd, odd, bias;""")
 
 
 @triton.jit
 def unpack(words: tl.tensor, S: tl.constexpr) -> tuple:
     code: tl.constexpr = S.code
     ptx: tl.constexpr = E4M3 if code == "e4m3" else INT8 if code == "int8" else E5M2 if code == "e5m2" else E4M3_BY_BITS
-    return tl.inline_asm_elementwise(ptx, "=r,=r,r", [words], (tl.float16, tl.float16), is_pure=True, pack=2)
+    return unpack_half(words, ptx, "even"), unpack_half(words, ptx, "odd")
+
+
+@triton.jit
+def unpack_half(words: tl.tensor, ptx: tl.constexpr, half: tl.constexpr) -> tl.tensor:
+    """Triton 3.8 would send a second result through shared memory. ptxas drops the work that is not used."""
+    block: tl.constexpr = "{ .reg .b32 even, odd;" + ptx + "mov.b32 $0, " + half + "; }"
+    return tl.inline_asm_elementwise(block, "=r,r", [words], tl.float16, is_pure=True, pack=2)
 
 
 @triton.jit
