@@ -23,6 +23,14 @@ def handle_of(values: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     return TensorHandle(encode(values, dtype.scalar), dtype.scalar)
 
 
+def _fma_chain(left: np.ndarray, right: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """A GPU's true fp32 product. BLAS rounds by place in the tile, so backward would not rebuild forward's scores."""
+    left, right = left.astype(np.float64), right.astype(np.float64)
+    for i in range(left.shape[-1]):
+        total = (left[..., i, None] * right[..., i, None, :] + total).astype(np.float32)
+    return total
+
+
 class Builder(InterpreterBuilder):
     memory: Memory  # of the running launch
 
@@ -75,6 +83,8 @@ class Builder(InterpreterBuilder):
         left, right = (values_of(operand).astype(wide, copy=False) for operand in (a, b))
         if a.dtype.is_fp32() and precision == ir.INPUT_PRECISION.TF32:  # tensor cores ignore the last 13 bits
             left, right = ((operand.view(np.uint32) & 0xFFFFE000).view(np.float32) for operand in (left, right))
+        elif a.dtype.is_fp32():
+            return handle_of(_fma_chain(left, right, acc.data), acc.dtype)
         return handle_of(left @ right + acc.data, acc.dtype)
 
     def create_inline_asm(

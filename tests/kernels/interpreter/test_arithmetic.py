@@ -71,6 +71,21 @@ def test_bf16_arithmetic_and_products(device):
 
 
 @triton.jit
+def fp32_kernel(a, b, product):
+    place = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(product + place, tl.dot(tl.load(a + place), tl.load(b + place), input_precision="ieee"))
+
+
+def test_a_true_fp32_product_is_one_chain_of_fused_multiply_adds(device):
+    a, b, product = torch.randn(3, 32, 32, device=device)
+    fp32_kernel[(1,)](a, b, product)
+    expected = torch.zeros_like(product)
+    for column, row in zip(a.double().T, b.double(), strict=True):
+        expected = (column.outer(row) + expected).float()
+    assert_equal(product, expected)
+
+
+@triton.jit
 def loop_kernel(result, count):
     total = 0
     for i in range(count):
