@@ -24,7 +24,7 @@ class Gradients(NamedTuple):
     d_sinks: View  # each row's share, or None
     # What the first kernel leaves for the second, with consecutive tokens side by side:
     lse: View
-    delta: View  # the weighted mean of a row's dp
+    to_delta: int  # from a row's LSE to the weighted mean of its dp; a second view would take registers
     seal: Seal = None
 
 
@@ -82,8 +82,9 @@ def dq_kernel(
     if grads.d_lse is not None:
         d_lse = load_values(at(grads.d_lse, id, rows.token, rows.head), rows.attends)
     delta = tl.where(lse == -float("inf"), 0.0, delta - d_lse)
-    tl.store(at(grads.lse, id, rows.token, rows.head), lse, rows.exists)
-    tl.store(at(grads.delta, id, rows.token, rows.head), delta, rows.exists)
+    saved = at(grads.lse, id, rows.token, rows.head)
+    tl.store(saved, lse, rows.exists)
+    tl.store(saved + grads.to_delta, delta, rows.exists)
 
     slope = head_values(scoring.slopes, id, rows.head, rows.attends)[:, None]
     span = key_span(seq, first, first + S.block_m, scoring, S)
@@ -138,15 +139,15 @@ def dkdv_kernel(
     span = query_span(seq, first, first + S.block_m, scoring, S)
     dk, dv = tl.full([S.block_m, S.block_d], 0.0, tl.float32), tl.full([S.block_m, S.block_d], 0.0, tl.float32)
     for edge in tl.static_range(2):
-        steps = tl.where(id < size, tile_count(span, edge) * S.group, 0)
-        for step in tl.range(steps, disable_licm=True):  # two accumulators leave no registers for hoisted values
+        # Beside two accumulators, hoisted values spill. Other products need k and v hoisted into shared memory.
+        for step in tl.range(tl.where(id < size, tile_count(span, edge) * S.group, 0), disable_licm=S.wgmma):
             start, head = tile_start(span, step // S.group, edge, S), kv_head * S.group + step % S.group
             query = start + tl.arange(0, S.block_n)
             mask = within(span, query) if edge else None
             q = load_tile(queries.q, q_tma, id, seq.q_start + start, head, mask, S)
             d_out = load_tile(grads.d_out, d_out_tma, id, seq.q_start + start, head, mask, S)
-            lse = load_values(at(grads.lse, id, seq.q_start + query, head), mask)[None, :]
-            delta = load_values(at(grads.delta, id, seq.q_start + query, head), mask)[None, :]
+            saved = at(grads.lse, id, seq.q_start + query, head)
+            lse, delta = load_values(saved, mask)[None, :], load_values(saved + grads.to_delta, mask)[None, :]
             if edge:
                 lse = tl.where(within(span, query)[None, :], lse, float("inf"))
             qk = tl.dot(k, q.T, input_precision="ieee")  # (keys, queries)

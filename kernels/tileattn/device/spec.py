@@ -17,6 +17,7 @@ class Spec(dict):
     block_n: int  # rows that stream past them in one step
     align: int  # bytes that the address of every row is a multiple of
     packed: bool = False  # sequences lie end to end on the token axis
+    wgmma: bool = False  # backward only: whether products read their operands straight from shared memory
     early_queries: bool = True  # those before position 0 attend; otherwise they are padding
 
     # The cache

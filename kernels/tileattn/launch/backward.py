@@ -24,11 +24,11 @@ def results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor
 
 
 def _row_values(q: Tensor) -> Tensor:
-    """Shaped like the LSE, with each head's tokens side by side and aligned for wide loads."""
+    """(..., tokens, heads, 2) for the LSE and delta, with a head's tokens side by side and aligned for wide loads."""
     *batch, tokens, heads, _ = q.shape
     padded = 16 * cdiv(tokens, 16)
-    strides = (*[heads * padded] * len(batch), 1, padded)
-    return torch.empty_strided(q.shape[:-1], strides, dtype=torch.float32, device=q.device)
+    strides = (*[2 * heads * padded] * len(batch), 1, 2 * padded, padded)
+    return torch.empty_strided((*q.shape[:-1], 2), strides, dtype=torch.float32, device=q.device)
 
 
 def attention_backward(
@@ -46,13 +46,15 @@ def attention_backward(
     """dq, dk, dv, and each row's share of its sink's gradient, which is left unwritten if there are no sinks."""
     call = Call(q, rows(out), lse, KV(rows(k), rows(v)), None, packing, options)
     d_out, (dq, dk, dv, d_sinks) = rows(d_out), results(q, k, v)
-    written = dq, dk, dv, None if options.sinks is None else d_sinks, _row_values(q), _row_values(q)
-    grads = Gradients(*(view(x, call.packed) for x in (d_out, d_lse, *written)))
+    saved = _row_values(q)
+    tensors = d_out, d_lse, dq, dk, dv, None if options.sinks is None else d_sinks, saved
+    grads = Gradients._make([*(view(x, call.packed) for x in tensors), saved.stride(-1), None])
     call.facts["align"] = math.gcd(call.facts["align"], alignment(grads.d_out))
 
     def build(choice: Choice) -> list[Launch]:
         assert isinstance(choice.config, BackwardConfig)
         q_rows, longest_q = call.q_size * call.group, packing.max_seqlen_q * call.group
+        call.facts["wgmma"] = call.gpu.arch == 90 and q.dtype != torch.float32 and choice.config.block_m >= 64
         launches = []
         for kernel, held, streamed, length, block_n in (
             (dq_kernel, q_rows, call.kv[:2], packing.max_seqlen_k, choice.config.dq_block_n),
