@@ -54,13 +54,13 @@ def attention_backward(
     def build(choice: Choice) -> list[Launch]:
         assert isinstance(choice.config, BackwardConfig)
         q_rows, longest_q = call.q_size * call.group, packing.max_seqlen_q * call.group
-        call.facts["wgmma"] = call.gpu.arch == 90 and q.dtype != torch.float32 and choice.config.block_m >= 64
+        wgmma = call.gpu.arch == 90 and not call.facts["fp32"] and choice.config.block_m >= 64
         launches = []
         for kernel, held, streamed, length, block_n in (
             (dq_kernel, q_rows, call.kv[:2], packing.max_seqlen_k, choice.config.dq_block_n),
             (dkdv_kernel, call.k_size, (call.q, d_out), longest_q, choice.config.block_n),
         ):
-            S = call.spec(choice.config, block_n)
+            S = call.spec(choice.config, block_n, wgmma=wgmma)
             tma = descriptors(streamed, S) if call.may_use_tma(choice.config) else (None, None)
             args = call.queries, call.keys, *tma, grads, call.scoring, call.index, *call.sizes, call.section(length)
             launches.append(tiled(kernel, call.tiles(held, S.block_m), args, S, choice))

@@ -129,8 +129,8 @@ class Call:
             packed=self.packed,
         )
 
-    def spec(self, config: Config, block_n: int | None = None) -> Spec:
-        return spec(**self.facts, block_m=config.block_m, block_n=block_n or config.block_n)
+    def spec(self, config: Config, block_n: int | None = None, **more: Any) -> Spec:
+        return spec(**self.facts, **more, block_m=config.block_m, block_n=block_n or config.block_n)
 
     def bucket(self, kernel: str, q_len: int) -> Bucket:
         return Bucket(
