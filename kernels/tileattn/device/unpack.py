@@ -1,4 +1,4 @@
-"""8-bit codes to fp16, exactly, at about one instruction for two values.
+"""8-bit codes to fp16, exactly, at about one instruction a value.
 
 A cast costs a slow conversion for each value, and 8-bit tiles reach the tensor cores through narrow shared-memory
 loads. So a tile travels as 16-bit words, and comes apart into its even and its odd channels. A dot product does not
@@ -35,10 +35,8 @@ E4M3_BY_BITS = tl.constexpr("""
 
 # e5m2 is the high byte of an fp16.
 E5M2 = tl.constexpr("""
-    .reg .b32 words;
-    mov.b32 words, $1;
-    prmt.b32 even, words, 0, 0x2404;
-    prmt.b32 odd, words, 0, 0x3414;""")
+    prmt.b32 even, $1, 0, 0x2404;
+    prmt.b32 odd, $1, 0, 0x3414;""")
 
 # With its sign flipped and 0x64 above it, a byte reads as the fp16 1152 + value. 0x6a is the table of (a & b) ^ c.
 INT8 = tl.constexpr("""
