@@ -28,6 +28,7 @@ pytest.register_assert_rewrite("support")
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a card")
     config.addinivalue_line("markers", "interpreter: needs the interpreter")
+    config.addinivalue_line("markers", "long: runs only in scripts/test-long")
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn.runtime import INTERPRETING
+from tileattn.runtime import executor_for
 
 COMPUTE = (torch.float16, torch.bfloat16, torch.float32)
 EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
@@ -22,11 +22,7 @@ def check_kind(name: str, x: object, dtypes: Dtypes, device: torch.device | None
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(str(dtype) for dtype in dtypes)}, got {x.dtype}")
     if device is None:
-        if not (x.is_cuda or x.is_meta or (INTERPRETING and x.device.type == "cpu")):
-            raise ValueError(
-                f"{name} must be on a CUDA device, got {x.device}. "
-                "For CPU tensors, set TRITON_INTERPRET=1 before Python starts"
-            )
+        executor_for(x.device, name)
     elif x.device != device:
         raise ValueError(f"{name} must be on {device} like the other tensors, got {x.device}")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tileattn.gpu import ARCHITECTURES, KIB
+from tileattn.occupancy import blocks_per_sm
 from tileattn_bench.inspect import pipeline, sass
-from tileattn_bench.inspect.occupancy import blocks_per_sm
 
 
 def parse(text):

@@ -12,6 +12,7 @@ import triton
 
 import tileattn
 from tileattn import gpu, runtime, tuned
+from tileattn.runtime.executors import Meta
 from tileattn_bench.inspect.compiler import TargetOnlyDriver, examine
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -166,7 +167,7 @@ def choose_with_a_config_that_does_not_fit(table):
     (launch,) = launches_of(lambda: tileattn.attention(q, k, k), 89)
     tuned.update_table(table, card.name, {launch.choice.bucket: large})
     triton.runtime.driver.set_active(TargetOnlyDriver(89))
-    with mock.patch.dict(os.environ, TILEATTN_TUNED=str(table)), mock.patch.object(runtime, "compiles", bool):
+    with mock.patch.dict(os.environ, TILEATTN_TUNED=str(table)), mock.patch.object(Meta, "compiles", True):
         with pytest.warns(UserWarning) as warned:
             (launch,) = launches_of(lambda: tileattn.attention(q, k, k), 89)
         with pytest.raises(ValueError) as raised:

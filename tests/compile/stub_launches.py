@@ -14,8 +14,8 @@ from triton.backends.nvidia import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tileattn
-from tileattn import checks, gpu, runtime
-from tileattn.launch import contents, paged
+from tileattn import gpu, runtime
+from tileattn.launch import paged
 from tileattn_bench.inspect.compiler import TargetOnlyDriver
 
 compiled_ptx, received = {}, []
@@ -106,7 +106,6 @@ def main():
     ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch").value = ctypes.cast(
         on_launch, ctypes.c_void_p
     ).value
-    checks.INTERPRETING, contents.wanted = True, lambda x: False  # CPU tensors pass for CUDA's
     launch_anew, plans, forward = runtime.Launch.__call__, [], paged.forward
     paged.forward = lambda *args: plans.append(args) or forward(*args)
 
@@ -138,5 +137,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with gpu.assume(gpu.ARCHITECTURES[90]):
+    with gpu.assume(gpu.ARCHITECTURES[90]), runtime.emulating():
         main()

@@ -9,7 +9,8 @@ import torch
 import tileattn
 from support.case import DENSE, E4M3, FP16, INT8, MIXED, STEP, VARLEN
 from support.judge import build
-from tileattn import BackwardConfig, DecodeConfig, PagedKV, PrefillConfig, checks, runtime
+from tileattn import BackwardConfig, DecodeConfig, PagedKV, PrefillConfig, runtime
+from tileattn.runtime import executors
 
 
 @pytest.fixture(autouse=True)
@@ -187,7 +188,7 @@ def test_configs(setting):
 
 
 def test_cpu_tensors_without_the_interpreter(monkeypatch):
-    monkeypatch.setattr(checks, "INTERPRETING", False)
+    monkeypatch.setattr(executors, "_modes", [{"cuda": executors.Cuda()}])
     with refused("TRITON_INTERPRET=1"):
         tileattn.attention(*torch.zeros(3, 1, 4, 2, 16))
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tileattn import occupancy
 from tileattn.config import Config
 from tileattn.gpu import KIB, Gpu, assume
 from tileattn.runtime import Launch
-from tileattn_bench.inspect import occupancy, pipeline, sass
+from tileattn_bench.inspect import pipeline, sass
 from tileattn_bench.workload import KV_DTYPES, Case, Workload
 
 DUMPED = ("ttir", "ttgir", "llir", "ptx", "cubin")

@@ -7,7 +7,7 @@ from triton import next_power_of_2
 
 from tileattn.config import Config
 from tileattn.gpu import Gpu
-from tileattn_bench.inspect.occupancy import MOST_REGISTERS, TENSOR_MEMORY_COLUMNS, WARP_SIZE
+from tileattn.occupancy import MOST_REGISTERS, TENSOR_MEMORY_COLUMNS, WARP_SIZE
 from tileattn_bench.workload import KV_DTYPES, Case
 
 GRIDS = {

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from tileattn.interpreter.view import View
+from tileattn.footprint import Footprint
 
 Kind = Literal["load", "store", "atomic"]
 
@@ -28,7 +28,7 @@ def address_space(dtype: np.dtype) -> np.ndarray:
 class Access(NamedTuple):
     kind: Kind
     program: int
-    view: View | None  # the argument that the pointer came from
+    view: Footprint | None  # the argument that the pointer came from
     width: int  # bytes an element
     starts: np.ndarray  # runs of adjacent elements: the first address of each,
     lengths: np.ndarray  # and its bytes
@@ -65,14 +65,14 @@ class Memory:
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
         self.programs = 0  # started so far
-        self.views: dict[int, View] = {}  # by tag
+        self.views: dict[int, Footprint] = {}  # by tag
         self.accesses: list[Access] = []
 
     def pointer_to(self, tensor: torch.Tensor, name: str) -> int:
         if not observers:
             return tensor.data_ptr()
         tag = len(self.views) + 1
-        self.views[tag] = View(tensor, name)
+        self.views[tag] = Footprint(tensor, name)
         return tag << TAG_SHIFT | tensor.data_ptr()
 
     def resolve(self, kind: Kind, pointers: np.ndarray, width: int) -> np.ndarray:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tileattn.footprint import Footprint
 from tileattn.interpreter.memory import Access, Kind, Memory, observed_by
-from tileattn.interpreter.view import View
 
 
 class Trace:
@@ -37,7 +37,7 @@ class Trace:
         return self._by_program("load", tensors)
 
     def _by_program(self, kind: Kind, tensors: tuple[torch.Tensor, ...]) -> list[int]:
-        views = [View(tensor) for tensor in tensors]
+        views = [Footprint(tensor) for tensor in tensors]
         counts: list[int] = []
         for memory in self._memories:
             launch = [0] * memory.programs
@@ -54,7 +54,7 @@ class Trace:
         self._memories.append(memory)
 
 
-def _bytes_within(access: Access, views: list[View]) -> int:
+def _bytes_within(access: Access, views: list[Footprint]) -> int:
     near = [view for view in views if access.view is None or view.meets(access.view)]
     if views and not near:
         return 0

@@ -9,10 +9,9 @@ from tileattn.config import Bucket, Choice, Config
 from tileattn.device.spec import Spec
 from tileattn.launch.call import Call
 from tileattn.launch.defaults import default_choices
+from tileattn.occupancy import TENSOR_MEMORY_COLUMNS
 from tileattn.runtime import Launch
 from tileattn.tuned import tuned_choices
-
-TENSOR_MEMORY_COLUMNS = 512
 
 _misfits: dict[tuple[Any, ...], str] = {}
 
@@ -26,7 +25,7 @@ def choose(
         choices = (tuned_choices(bucket, call.gpu) if tuned else ()) + default_choices(bucket, call.gpu)
     for choice in choices:
         launches = build(choice)
-        if not (misfit := runtime.compiles(call.device) and _misfit(call, launches)):
+        if not (misfit := runtime.executor_for(call.device).compiles and _misfit(call, launches)):
             return launches
         problem = f"the {choice.source} config {choice.config} {misfit}"
         if choice is not choices[-1]:
@@ -54,7 +53,7 @@ def _misfit(call: Call, launches: list[Launch]) -> str:
 
 
 def _measure(call: Call, launch: Launch) -> str:
-    with runtime.on_device(call.device):
+    with runtime.executor_for(call.device).on_device(call.device):
         needs = launch.compile().metadata
     if needs.shared > call.gpu.shared_bytes:
         return f"needs {needs.shared:,} bytes of shared memory, and {call.gpu.name} has {call.gpu.shared_bytes:,}"

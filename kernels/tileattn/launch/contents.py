@@ -1,18 +1,14 @@
 """Checks of what index tensors hold. Reading them waits for the device, so on a GPU they run only on request."""
 
-import os
-
 import numpy as np
-import torch
 from torch import Tensor
 
 from tileattn.launch.call import KV, Paging
+from tileattn.runtime import executor_for
 
 
 def wanted(x: Tensor) -> bool:
-    if x.is_cuda:
-        return os.environ.get("TILEATTN_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
-    return not x.is_meta
+    return executor_for(x.device).checks_indices(x.device)
 
 
 def _read(x: Tensor) -> np.ndarray:

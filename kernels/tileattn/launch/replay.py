@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tileattn import runtime
 from tileattn.gpu import gpu_of
-from tileattn.launch import contents
 from tileattn.launch.arguments import WIDEST_LOAD, cdiv
 from tileattn.runtime import Launch
 
@@ -29,15 +28,21 @@ def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> T
 
 
 class _Pointer:
-    """All that a compiled kernel asks of a tensor."""
+    """All that a compiled kernel asks of a tensor, and the layout against which the emulator checks addresses."""
 
     data_ptr: Callable[[], int]
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.itemsize, self._strides = tensor.shape, tensor.itemsize, tensor.stride()
+
+    def stride(self) -> tuple[int, ...]:
+        return self._strides
 
 
 class _Script:
     def __init__(self, launches: list[Launch], addresses: list[int]) -> None:
         self.complete = True  # unless an input was copied on the way, which a replay would not do
-        self._inputs: dict[int, _Pointer] = {}  # by place among the call's tensors
+        self._inputs: dict[int, tuple[_Pointer, int]] = {}  # with its place among the call's tensors
         self._scratch: dict[int, tuple[_Pointer, int]] = {}  # with its offset
         self._scratch_bytes = 0
         self._steps = []
@@ -53,15 +58,15 @@ class _Script:
             return value
         if hasattr(value, "is_scratch"):
             if id(value) not in self._scratch:
-                self._scratch[id(value)] = _Pointer(), self._scratch_bytes
+                self._scratch[id(value)] = _Pointer(value), self._scratch_bytes
                 self._scratch_bytes += SCRATCH_ALIGNMENT * cdiv(value.nbytes, SCRATCH_ALIGNMENT)
             return self._scratch[id(value)][0]
         if value.data_ptr() in addresses:
-            return self._inputs.setdefault(addresses.index(value.data_ptr()), _Pointer())
+            return self._inputs.setdefault(id(value), (_Pointer(value), addresses.index(value.data_ptr())))[0]
         self.complete = False
 
     def run(self, addresses: list[int], device: torch.device) -> None:
-        for place, pointer in self._inputs.items():
+        for pointer, place in self._inputs.values():
             pointer.data_ptr = addresses[place].__index__
         if self._scratch:
             memory = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
@@ -78,7 +83,8 @@ def replayed(launches_of: Callable[..., list[Launch]]) -> Callable[..., None]:
 
     def run(*args: Any) -> None:
         device = args[0].device
-        if not runtime.compiles(device) or runtime.is_recording() or contents.wanted(args[0]):
+        executor = runtime.executor_for(device)
+        if not executor.caches_launches or executor.checks_indices(device):
             return runtime.run(launches_of(*args), device)
         addresses: list[int] = []
         facts: list[Any] = [threading.get_ident(), device, gpu_of(device), os.environ.get("TILEATTN_TUNED")]
@@ -88,7 +94,7 @@ def replayed(launches_of: Callable[..., list[Launch]]) -> Callable[..., None]:
                 facts += x.shape, x.stride(), x.dtype, address % WIDEST_LOAD, addresses.index(address)
             else:
                 facts.append(tuple(x) if type(x) is list else x)
-        with runtime.on_device(device):
+        with executor.on_device(device):
             if (script := scripts.get(key := tuple(facts))) and script.complete:
                 return script.run(addresses, device)
             runtime.run(launches := launches_of(*args), device)

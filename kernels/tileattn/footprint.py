@@ -1,18 +1,20 @@
 """Which bytes belong to a strided tensor, worked out from its strides so that a sparse view of 5 GB costs nothing."""
 
+from typing import Any
+
 import numpy as np
-import torch
 
 
-class View:
-    def __init__(self, tensor: torch.Tensor, name: str = "") -> None:
+class Footprint:
+    def __init__(self, tensor: Any, name: str = "") -> None:
+        """`tensor` needs only `data_ptr()`, `shape`, `stride()` and `itemsize`."""
         self.tensor, self.name = tensor, name
         self.start = tensor.data_ptr()
-        self.row = self.span = tensor.element_size() if tensor.numel() else 0  # bytes without a gap; bytes in all
+        self.row = self.span = tensor.itemsize if all(tensor.shape) else 0  # bytes without a gap; bytes in all
         self.axes: list[tuple[int, int]] = []  # (stride in bytes, size) of the axes outside a row, outermost first
-        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)) if tensor.numel() else ():
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)) if self.row else ():
             if stride and size > 1:
-                self._add_axis(stride * tensor.element_size(), size)
+                self._add_axis(stride * tensor.itemsize, size)
 
     def _add_axis(self, stride: int, size: int) -> None:
         span = self.span + stride * (size - 1)
@@ -31,7 +33,7 @@ class View:
             inside &= index < size
         return inside & (offsets + lengths <= self.row)
 
-    def meets(self, other: "View") -> bool:
+    def meets(self, other: "Footprint") -> bool:
         """Whether the two spans overlap, so that the tensors might share bytes."""
         return self.start < other.start + other.span and other.start < self.start + self.span
 

@@ -1,0 +1,6 @@
+"""Launches, and the executors that run them."""
+
+from tileattn.runtime.executors import INTERPRETING, emulating, executor_for, is_recording, record, run
+from tileattn.runtime.launch import Launch
+
+__all__ = ["INTERPRETING", "Launch", "emulating", "executor_for", "is_recording", "record", "run"]
