@@ -6,9 +6,10 @@ import triton
 
 from tileattn.interpreter import launch, memory
 from tileattn.interpreter.access import AccessCheck, AccessError, check_access
+from tileattn.interpreter.spin import SpinError
 from tileattn.interpreter.traffic import Trace, trace
 
-__all__ = ["AccessError", "Trace", "check_access", "install", "trace"]
+__all__ = ["AccessError", "SpinError", "Trace", "check_access", "install", "trace"]
 
 KNOWN_TRITONS = ("3.6", "3.7", "3.8", "3.9")
 

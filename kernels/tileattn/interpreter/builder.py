@@ -1,6 +1,7 @@
 """The operations on which Triton's interpreter and a GPU disagree, and the loads and stores that observers watch."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -10,9 +11,12 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from tileattn.interpreter import ptx
+from tileattn.interpreter import ptx, spin
 from tileattn.interpreter.floats import HELD_AS_BITS, NUMPY_TYPES, decode, encode, encode_towards_zero
 from tileattn.interpreter.memory import ADDRESS_MASK, Kind, Memory, address_space
+
+ACQUIRING = (ir.MEM_SEMANTIC.ACQUIRE, ir.MEM_SEMANTIC.ACQUIRE_RELEASE)
+RELEASING = (ir.MEM_SEMANTIC.RELEASE, ir.MEM_SEMANTIC.ACQUIRE_RELEASE)
 
 
 def values_of(handle: TensorHandle) -> np.ndarray:
@@ -121,20 +125,41 @@ class Builder(InterpreterBuilder):
         space, lanes, addresses = self._locate("load", pointers, mask)
         values = np.zeros(pointers.data.shape, space.dtype) if other is None else other.data.astype(space.dtype)
         values[lanes] = space[addresses]
+        spin.note_read(addresses, values)
         return TensorHandle(values, pointers.get_element_ty())
 
     def create_masked_store(self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *_: Any) -> None:
         space, lanes, addresses = self._locate("store", pointers, mask)
         space[addresses] = value.data[lanes]
 
-    def _atomic(self, pointers: TensorHandle, mask: TensorHandle | None) -> TensorHandle:
-        self._locate("atomic", pointers, mask)
-        return TensorHandle(pointers.data & ADDRESS_MASK, pointers.dtype)
+    def _atomic(
+        self, operation: Callable[[TensorHandle], TensorHandle], pointers: TensorHandle, on: Any, sem: Any, scope: Any
+    ) -> TensorHandle:
+        """Report and run the reading and writing of the lanes that are `on`, with the acquire if there is one."""
+        local, width = scope == ir.MEM_SYNC_SCOPE.CTA, NUMPY_TYPES[pointers.get_element_ty().name].itemsize
+        acquires = sem in ACQUIRING and not local
+        addresses = self.memory.resolve("atomic", pointers.data[on], width, acquires=acquires, program_scope=local)
+        old = operation(TensorHandle(pointers.data & ADDRESS_MASK, pointers.dtype))
+        spin.note_read(addresses, old.data[on])
+        return old
 
-    def create_atomic_cas(self, pointers: TensorHandle, *rest: Any) -> TensorHandle:
-        return super().create_atomic_cas(self._atomic(pointers, None), *rest)
+    def _release(self, pointers: TensorHandle, written: np.ndarray, sem: Any, scope: Any) -> None:
+        if sem in RELEASING and scope != ir.MEM_SYNC_SCOPE.CTA:
+            self._locate("release", pointers, TensorHandle(written, tl.int1))
+
+    def create_atomic_cas(
+        self, pointers: TensorHandle, expected: TensorHandle, value: TensorHandle, sem: Any, scope: Any
+    ) -> TensorHandle:
+        swap = functools.partial(super().create_atomic_cas, cmp=expected, val=value, sem=sem, scope=scope)
+        old = self._atomic(swap, pointers, ..., sem, scope)
+        bits = f"u{old.data.itemsize}"
+        self._release(pointers, old.data.view(bits) == expected.data.view(bits), sem, scope)
+        return old
 
     def create_atomic_rmw(
-        self, op: Any, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any
+        self, op: Any, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, sem: Any, scope: Any
     ) -> TensorHandle:
-        return super().create_atomic_rmw(op, self._atomic(pointers, mask), value, mask, *rest)
+        update = functools.partial(super().create_atomic_rmw, op, val=value, mask=mask, sem=sem, scope=scope)
+        old = self._atomic(update, pointers, mask.data, sem, scope)
+        self._release(pointers, mask.data, sem, scope)
+        return old

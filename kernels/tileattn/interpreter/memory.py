@@ -11,7 +11,8 @@ import torch
 
 from tileattn.footprint import Footprint
 
-Kind = Literal["load", "store", "atomic"]
+# A release follows its atomic, and covers the lanes that the atomic wrote.
+Kind = Literal["load", "store", "atomic", "release"]
 
 # An observed pointer carries its argument's number above its address, where it survives any arithmetic and any cast.
 TAG_SHIFT = 54
@@ -25,6 +26,12 @@ def address_space(dtype: np.dtype) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def ranges(starts: np.ndarray, lengths: np.ndarray, step: int = 1) -> np.ndarray:
+    """Concatenate `range(start, start + length, step)` for each pair. `step` divides every length."""
+    before = np.cumsum(lengths) - lengths
+    return np.repeat(starts - before, lengths // step) + np.arange(0, lengths.sum(), step)
+
+
 class Access(NamedTuple):
     kind: Kind
     program: int
@@ -32,13 +39,12 @@ class Access(NamedTuple):
     width: int  # bytes an element
     starts: np.ndarray  # runs of adjacent elements: the first address of each,
     lengths: np.ndarray  # and its bytes
+    acquires: bool = False
+    program_scope: bool = False  # an atomic of scope "cta", which orders nothing between programs
 
     def addresses(self) -> np.ndarray:
         """Of every element."""
-        before = np.cumsum(self.lengths) - self.lengths
-        return np.repeat(self.starts - before, self.lengths // self.width) + np.arange(
-            0, self.lengths.sum(), self.width
-        )
+        return ranges(self.starts, self.lengths, self.width)
 
 
 class Observer(Protocol):
@@ -75,7 +81,7 @@ class Memory:
         self.views[tag] = Footprint(tensor, name)
         return tag << TAG_SHIFT | tensor.data_ptr()
 
-    def resolve(self, kind: Kind, pointers: np.ndarray, width: int) -> np.ndarray:
+    def resolve(self, kind: Kind, pointers: np.ndarray, width: int, **ordering: bool) -> np.ndarray:
         """Report an access that is about to happen, and return its index into `address_space`."""
         pointers = pointers.view(np.int64)
         if observers and pointers.size:
@@ -86,7 +92,8 @@ class Memory:
             for tag in set(tags.tolist()):
                 own = tags == tag
                 untagged = starts[own] - (tag << TAG_SHIFT)
-                self._report(Access(kind, self.programs - 1, self.views.get(tag), width, untagged, lengths[own]))
+                view = self.views.get(tag)
+                self._report(Access(kind, self.programs - 1, view, width, untagged, lengths[own], **ordering))
         return (pointers - 1) & ADDRESS_MASK
 
     def _report(self, access: Access) -> None:

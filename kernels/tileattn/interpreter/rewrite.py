@@ -13,6 +13,8 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
+from tileattn.interpreter.spin import turns
+
 
 def map_tuple(function: Callable[..., Any], items: Any, *more: Any) -> Any:
     """Like map, but a NamedTuple stays what it is."""
@@ -50,7 +52,16 @@ _BUILTINS = {
     "min": _extremum(builtins.min, "minimum"),
     "max": _extremum(builtins.max, "maximum"),
     "_assigned": _assigned,
+    "_turns": turns,
 }
+
+
+class _WatchedLoops(ast.NodeTransformer):
+    def visit_While(self, loop: ast.While) -> ast.AST:
+        self.generic_visit(loop)
+        condition = ast.Lambda(ast.arguments([], [], None, [], [], None, []), loop.test)
+        iterator = ast.Call(ast.Name("_turns", ast.Load()), [condition], [])
+        return ast.copy_location(ast.For(ast.Name("_turn", ast.Store()), iterator, loop.body, loop.orelse), loop)
 
 
 @functools.cache
@@ -58,6 +69,7 @@ def rewritten(function: Any) -> Callable[..., Any]:
     lines, first_line = inspect.getsourcelines(function)
     definition: Any = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first_line - 1).body[0]
     definition.decorator_list = []
+    _WatchedLoops().visit(definition)
     for node in ast.walk(definition):
         variable = isinstance(node, ast.AnnAssign) and "constexpr" not in ast.unparse(node.annotation)
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and (variable or isinstance(node, ast.Assign)):

@@ -1,0 +1,70 @@
+"""Finds accesses by two programs that touch the same bytes and that no release and acquire have put in order.
+
+A program is cut into segments at its releases. Segments are numbered as they run, and a set of them is an integer with
+one bit for each.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tileattn.interpreter.memory import Access, Kind, ranges
+
+CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
+    "load": ("store", "atomic"),
+    "store": ("store", "load", "atomic"),
+    "atomic": ("store", "load"),
+    "release": (),  # the atomic that makes it has been checked already
+}
+
+
+class Race(NamedTuple):
+    earlier_program: int
+    earlier_kind: Kind
+    later: Access
+    address: int
+
+
+class History(NamedTuple):
+    """The segments that have touched some bytes, by kind of access."""
+
+    load: int = 0
+    store: int = 0
+    atomic: int = 0
+    release: int = 0  # the segments that happen before whoever acquires these bytes
+
+    def after(self, access: Access, segment: int, known: int) -> "History":
+        if access.kind == "release":
+            return self._replace(release=self.release | known)
+        # A release sequence runs on through read-modify-writes, but only those that other programs can observe.
+        ends_sequence = access.kind == "store" or access.program_scope
+        release = 0 if ends_sequence else self.release
+        return self._replace(release=release, **{access.kind: getattr(self, access.kind) | segment})
+
+
+def find_race(accesses: list[Access]) -> Race | None:
+    """Return the first race among `accesses`, which are in the order in which they ran."""
+    # Memory is cut into cells wherever a run starts or ends, and cells that were treated alike share a history.
+    edges = np.unique(np.concatenate([edge for each in accesses for edge in (each.starts, each.starts + each.lengths)]))
+    histories, history_of = [History()], np.zeros(edges.size, np.intp)
+    programs: list[int] = []  # of each segment
+    known = 0  # the running segment, and those that happen before it
+    for previous, access in zip([None, *accesses], accesses, strict=False):
+        same_program = previous is not None and previous.program == access.program
+        if not same_program or (previous and previous.kind == "release"):
+            segment = 1 << len(programs)
+            known = known | segment if same_program else segment
+            programs.append(access.program)
+        first, end = np.searchsorted(edges, (access.starts, access.starts + access.lengths))
+        cells = ranges(first, end - first)
+        found, places, inverse = np.unique(history_of[cells], return_index=True, return_inverse=True)
+        before = [histories[index] for index in found]
+        for history in before if access.acquires else ():
+            known |= history.release
+        for history, cell in zip(before, cells[places], strict=True):
+            for kind in CONFLICTS[access.kind]:
+                if unordered := getattr(history, kind) & ~known:
+                    return Race(programs[unordered.bit_length() - 1], kind, access, edges[cell])
+        history_of[cells] = len(histories) + inverse
+        histories += (history.after(access, segment, known) for history in before)
+    return None
