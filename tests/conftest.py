@@ -1,4 +1,4 @@
-"""One suite for two places: CUDA where there is a card, otherwise the interpreter under its access check."""
+"""One suite for three executors: the emulator if TILEATTN_EMULATE is set, else a card, else the interpreter."""
 
 import os
 from pathlib import Path
@@ -7,10 +7,15 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
-ON_CUDA = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+if os.environ.get("TILEATTN_EMULATE"):
+    EXECUTOR = "emulator"
+elif torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+    EXECUTOR = "cuda"
+else:
+    EXECUTOR = "interpreter"
 
 # Before anything imports Triton, which reads its setting when a kernel is defined.
-if not ON_CUDA:
+if EXECUTOR == "interpreter":
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["TILEATTN_TUNED"] = "off"
 
@@ -24,6 +29,8 @@ torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("support")
 
+import tileattn  # noqa: E402, F401 - this turns on the emulator or mends the interpreter, also for tests of plain Triton
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a card")
@@ -32,19 +39,20 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if mark := item.get_closest_marker("interpreter" if ON_CUDA else "cuda"):
-        pytest.skip(f"runs only on {mark.name}")
+    for name in "cuda", "interpreter":
+        if name != EXECUTOR and item.get_closest_marker(name):
+            pytest.skip(f"runs only on {name}")
 
 
 @pytest.fixture(scope="session")
 def device():
-    return torch.device("cuda", 0) if ON_CUDA else torch.device("cpu")
+    return torch.device("cuda", 0) if EXECUTOR == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def access_check():
     """A load or store outside the tensors passed in fails the test, and so does a race between two programs."""
-    if ON_CUDA:
+    if EXECUTOR != "interpreter":
         yield
         return
     from tileattn.interpreter import check_access

@@ -1,5 +1,10 @@
 """Triton kernels for flash attention, paged attention and 8-bit KV-cache decode."""
 
+import contextlib as _contextlib
+import importlib as _importlib
+import os as _os
+from typing import Any as _Any
+
 from tileattn import runtime
 from tileattn.cache import PagedKV, append_kv
 from tileattn.config import BackwardConfig, DecodeConfig, PrefillConfig
@@ -25,7 +30,20 @@ __all__ = [
     "varlen_attention",
 ]
 
-if runtime.INTERPRETING:
+
+def __getattr__(name: str) -> _Any:
+    """`tileattn.emulator` is imported when it is first named."""
+    if name == "emulator":
+        return _importlib.import_module("tileattn.emulator")
+    raise AttributeError(f"module 'tileattn' has no attribute {name!r}")
+
+
+if _arch := _os.environ.get("TILEATTN_EMULATE"):
+    from tileattn import emulator
+
+    _whole_process = _contextlib.ExitStack()
+    _whole_process.enter_context(emulator.card(_arch))
+elif runtime.INTERPRETING:
     from tileattn import interpreter
 
     interpreter.install()

@@ -1,6 +1,11 @@
 """How many blocks of a kernel an SM holds at once, by the rules of CUDA's cuda_occupancy.h."""
 
-from triton import cdiv
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from triton import cdiv, knobs
 
 from tileattn.gpu import KIB, Gpu
 
@@ -12,6 +17,14 @@ RESERVED_SHARED = KIB  # what the driver adds to each block
 TENSOR_MEMORY_COLUMNS = 512
 WARPS_AND_BLOCKS = {80: (64, 32), 86: (48, 16), 87: (48, 16), 90: (64, 32), 100: (64, 32), 103: (64, 32)}
 OTHER_WARPS_AND_BLOCKS = (48, 24)  # sm_89 and sm_120
+
+
+def resource_usage(cubin: bytes) -> dict[str, int]:
+    """A thread's registers ("REG") and bytes of stack ("STACK"), from the tool in Triton's wheel."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
 
 
 def blocks_per_sm(gpu: Gpu, warps: int, registers: int, shared_bytes: int, tensor_columns: int = 0) -> tuple[int, str]:

@@ -1,6 +1,5 @@
 """Compiles the launches of a public call for a card that need not be here, and reads the result. Runs in a worker."""
 
-import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -96,7 +95,7 @@ def examine(launch: Launch, gpu: Gpu, token_bytes: int | None = None, dump: Path
     """From here on, this process compiles for `gpu`. `token_bytes` is the size of one head's key and value."""
     triton.runtime.driver.set_active(TargetOnlyDriver(gpu.arch))
     compiled, name = launch.compile(), launch.kernel.__name__
-    listing, usage = _disassemble(compiled.asm["cubin"])
+    listing, usage = _disassemble(compiled.asm["cubin"]), occupancy.resource_usage(compiled.asm["cubin"])
     if dump:
         _keep(dump / name, {stage: compiled.asm[stage] for stage in DUMPED} | {"sass": listing})
     code, facts = sass.parse(listing), compiled.metadata
@@ -137,14 +136,11 @@ def _loop(body: list[sass.Instruction], warp_kib: float | None, buffers: int | N
     )
 
 
-def _disassemble(cubin: bytes) -> tuple[str, dict[str, int]]:
-    """The listing and the resource counts, from the tools in Triton's wheel."""
-    tools = triton.knobs.nvidia
+def _disassemble(cubin: bytes) -> str:
+    tool = triton.knobs.nvidia.nvdisasm.path
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        listing = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.PIPE)
-        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-    return listing, {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
+        return subprocess.check_output([tool, "-c", file.name], text=True, stderr=subprocess.PIPE)
 
 
 def _keep(stem: Path, stages: dict[str, Any]) -> None:

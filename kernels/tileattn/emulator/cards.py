@@ -1,0 +1,65 @@
+"""Turns the emulator on and off."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+import triton
+
+from tileattn import gpu, runtime
+from tileattn.checks import check_int
+from tileattn.emulator.driver import Driver
+from tileattn.emulator.launch import Launch
+from tileattn.emulator.toolchain import unavailable
+
+ARCHS = ("sm_80", "sm_89", "sm_90")
+MOST_SMS = 1024
+
+
+@dataclass(frozen=True)
+class Card:
+    """What `card` gives: the GPU that it stands for, and the launches that have run on it."""
+
+    gpu: gpu.Gpu
+    launches: list[Launch] = field(default_factory=list)
+
+    def loaded(self, *tensors: torch.Tensor) -> int:
+        """Bytes that all the launches loaded from these tensors, or from any if none is given."""
+        return sum(launch.loaded(*tensors) for launch in self.launches)
+
+    def stored(self, *tensors: torch.Tensor) -> int:
+        """Bytes that all the launches stored to these tensors, or to any if none is given."""
+        return sum(launch.stored(*tensors) for launch in self.launches)
+
+
+@contextlib.contextmanager
+def card(arch: str, sm_count: int | None = None, *, schedule: int = 0) -> Iterator[Card]:
+    """In the block, Triton and Gluon kernels are compiled for `arch`, and their PTX runs on CPU tensors.
+
+    Args:
+        arch: "sm_80" (an A100), "sm_89" (an L40S) or "sm_90" (an H100).
+        sm_count: SMs to plan for and to hold resident programs, in place of that card's own.
+        schedule: 0 runs programs and warps from the first to the last, 1 from the last to the first, and any other
+            number seeds a random interleaving.
+    """
+    if arch not in ARCHS:
+        raise ValueError(f"the emulated architecture must be one of {', '.join(ARCHS)}, got {arch!r}")
+    model = gpu.ARCHITECTURES[int(arch.removeprefix("sm_"))]
+    if sm_count is not None:
+        check_int("sm_count", sm_count, 1, MOST_SMS)
+        model = model._replace(sm_count=sm_count)
+    check_int("schedule", schedule, 0, 2**31 - 1)
+    if runtime.INTERPRETING or triton.knobs.runtime.interpret:
+        raise RuntimeError("the emulator runs compiled kernels, and nothing compiles while TRITON_INTERPRET is set")
+    if reason := unavailable():
+        raise RuntimeError(f"the emulator cannot run here: {reason}. TRITON_INTERPRET=1 needs no compiler")
+
+    result = Card(model)
+    previous = triton.runtime.driver._active  # asking for `active` would look for a real card
+    triton.runtime.driver.set_active(Driver(model, schedule, result.launches))
+    try:
+        with gpu.assume(model), runtime.emulating():
+            yield result
+    finally:
+        triton.runtime.driver.set_active(previous)

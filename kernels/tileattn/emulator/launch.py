@@ -1,0 +1,94 @@
+"""Runs one launch in the core, and turns its outcome into a record or an error."""
+
+import ctypes
+import re
+import threading
+import warnings
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tileattn.emulator import abi
+from tileattn.emulator.abi import Status
+from tileattn.emulator.errors import Deadlock, Fault, Hazard, Unsupported
+from tileattn.emulator.kernel import Kernel
+from tileattn.emulator.printing import device_print
+from tileattn.emulator.regions import Regions
+from tileattn.footprint import Footprint
+
+ERRORS = {Status.FAULT: Fault, Status.HAZARD: Hazard, Status.DEADLOCK: Deadlock, Status.UNSUPPORTED: Unsupported}
+
+_one_at_a_time = threading.Lock()  # the core's state belongs to the process
+
+
+class Traffic(NamedTuple):
+    """Of one argument, in bytes."""
+
+    address: int
+    loaded: int
+    stored: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A launch that has run."""
+
+    name: str
+    grid: tuple[int, int, int]
+    ptx: str = field(repr=False)
+    instructions: int  # PTX instructions, each counted once for a warp
+    _traffic: list[Traffic] = field(repr=False)
+
+    def loaded(self, *tensors: torch.Tensor) -> int:
+        """Bytes loaded through the arguments that lie in these tensors, or through any if none is given."""
+        return sum(each.loaded for each in self._within(tensors))
+
+    def stored(self, *tensors: torch.Tensor) -> int:
+        """Bytes stored through the arguments that lie in these tensors, or through any if none is given."""
+        return sum(each.stored for each in self._within(tensors))
+
+    def _within(self, tensors: tuple[torch.Tensor, ...]) -> list[Traffic]:
+        addresses = np.array([each.address for each in self._traffic], np.int64)
+        inside = [Footprint(tensor).holds(addresses, 1) for tensor in tensors]
+        return [each for n, each in enumerate(self._traffic) if not tensors or any(flags[n] for flags in inside)]
+
+
+def run(kernel: Kernel, settings: abi.Launch, parameters: list[bytes], regions: Regions) -> Launch:
+    """`parameters` are the bytes that the driver received for each of the kernel's parameters."""
+    core = abi.core()
+    early_uses: set[int] = set()
+
+    def find_region(address: int) -> bool:
+        found = regions.find_indirect()
+        for region in found:
+            core.add_region(ctypes.byref(region))
+        return bool(found)
+
+    settings.find_region, settings.print = abi.FindRegion(find_region), abi.Print(device_print)
+    settings.warn_of_early_use = abi.WarnOfEarlyUse(early_uses.add)
+    with _one_at_a_time:
+        for buffer, value in zip(kernel.parameters, parameters, strict=True):
+            buffer[:] = np.frombuffer(value, np.uint8)
+        core.start_launch(ctypes.byref(kernel.tables), ctypes.byref(settings))
+        try:
+            for region in regions:
+                core.add_region(ctypes.byref(region))
+            while (status := core.run_slice()) == Status.RUNNING:
+                pass
+        finally:
+            core.free_all()
+        message, instructions = core.error_message().decode(), core.instructions_run()
+
+    if status == Status.OUT_OF_MEMORY:
+        raise MemoryError(f"{kernel.name}: the launch is too large to emulate in this machine's memory")
+    if status != Status.FINISHED:
+        message = re.sub(r"<address:(\d+)>", lambda match: regions.describe(int(match[1])), message)
+        message = re.sub(r"<pc:(\d+)>", lambda match: ":" + kernel.describe(int(match[1])), message)
+        raise ERRORS[status](f"{kernel.name}: {message}")
+    for pc in sorted(early_uses):
+        problem = "a wgmma's result is used before its wait. ptxas inserts one, so this costs only speed"
+        warnings.warn(f"{kernel.name}: {problem}:{kernel.describe(pc)}", RuntimeWarning, stacklevel=2)
+    traffic = [Traffic(region.start, region.loaded, region.stored) for _, region in regions.tensors]
+    return Launch(kernel.name, tuple(settings.grid), kernel.ptx, instructions, traffic)

@@ -1,0 +1,46 @@
+"""Builds the emulator's core, which is C, once for each machine. Triton's cache keeps the result."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+CORE = Path(__file__).with_name("core")
+# The core rounds as PTX says, so the compiler may neither fuse operations nor assume a rounding mode.
+FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-frounding-math", "-fPIC", "-fno-semantic-interposition"]
+
+
+def _compiler() -> str | None:
+    """The one that Triton takes for its launcher."""
+    return shutil.which(os.environ["CC"]) if "CC" in os.environ else shutil.which("gcc") or shutil.which("clang")
+
+
+def unavailable() -> str | None:
+    """Why the emulator cannot run on this machine, or None if it can."""
+    if not _compiler():
+        return "there is no C compiler (gcc, clang, or the one that CC names)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers are not installed, and Triton's launcher needs them"
+    return None
+
+
+def build_core() -> str:
+    """Return the path of the shared library."""
+    from triton.runtime.cache import get_cache_manager
+
+    compile = [str(_compiler()), *FLAGS, "-x", "c", "-"]
+    # The predefined macros name the compiler and this processor's features, and a cache may be shared among machines.
+    macros = subprocess.check_output([*compile, "-E", "-dM"], input=b"")
+    sources = b"".join(path.read_bytes() for path in sorted(CORE.glob("*.[ch]")))
+    cache = get_cache_manager(hashlib.sha256(repr(FLAGS).encode() + macros + sources).hexdigest())
+    if built := cache.get_file("emulator.so"):
+        return built
+    unit = "".join(f'#include "{path.name}"\n' for path in sorted(CORE.glob("*.c")))  # one unit, so that calls inline
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "emulator.so")
+        command = [*compile, f"-I{CORE}", "-shared", "-Wl,-Bsymbolic", "-o", str(library), "-lm"]
+        subprocess.run(command, input=unit.encode(), check=True)
+        return cache.put(library.read_bytes(), library.name, binary=True)
