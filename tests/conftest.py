@@ -31,17 +31,31 @@ pytest.register_assert_rewrite("support")
 
 import tileattn  # noqa: E402, F401 - this turns on the emulator or mends the interpreter, also for tests of plain Triton
 
+MARKERS = {
+    "cuda": "needs a card",
+    "interpreter": "needs the interpreter",
+    "emulator": "opens the emulator itself, so it needs a process that does not interpret",
+    "compiled": "plain scripts/test runs it in the emulator too",
+    "pairwise": "the same, as one of the cases that cover every kernel, format and option in pairs",
+    "long": "runs only with TILEATTN_LONG=1, which scripts/test-long sets",
+}
+
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a card")
-    config.addinivalue_line("markers", "interpreter: needs the interpreter")
-    config.addinivalue_line("markers", "long: runs only in scripts/test-long")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
 def pytest_runtest_setup(item):
-    for name in "cuda", "interpreter":
-        if name != EXECUTOR and item.get_closest_marker(name):
-            pytest.skip(f"runs only on {name}")
+    at_hand = {
+        "cuda": EXECUTOR == "cuda",
+        "interpreter": EXECUTOR == "interpreter",
+        "emulator": EXECUTOR != "interpreter",
+        "long": os.environ.get("TILEATTN_LONG") == "1",
+    }
+    for name, is_met in at_hand.items():
+        if not is_met and item.get_closest_marker(name):
+            pytest.skip(MARKERS[name])
 
 
 @pytest.fixture(scope="session")

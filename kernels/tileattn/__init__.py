@@ -41,6 +41,8 @@ def __getattr__(name: str) -> _Any:
 if _arch := _os.environ.get("TILEATTN_EMULATE"):
     from tileattn import emulator
 
+    if _arch not in emulator.ARCHS:
+        raise ValueError(f"TILEATTN_EMULATE must be one of {', '.join(emulator.ARCHS)}, got {_arch!r}")
     _whole_process = _contextlib.ExitStack()
     _whole_process.enter_context(emulator.card(_arch))
 elif runtime.INTERPRETING:

@@ -110,7 +110,7 @@ class Launcher:
             raise RuntimeError(f"{kernel.name} was loaded in the emulator, so it runs only there")
         if self._metadata.num_ctas > 1:
             raise Unsupported(
-                f"{kernel.name}: a cluster of {self._metadata.num_ctas} programs:{kernel.describe_entry()}"
+                f"{kernel.name}: a cluster of {self._metadata.num_ctas} programs{kernel.describe_entry()}"
             )
         regions = Regions(dict(zip(self._names, args[LAUNCHER_ARGUMENTS:], strict=False)), kernel.buffers)
         errors: list[BaseException] = []
@@ -139,7 +139,7 @@ class Launcher:
         elif self._metadata.launch_cooperative_grid and grid[0] * grid[1] * grid[2] > resident:
             refusal = f"the cooperative grid {tuple(grid)} is larger than the {resident} programs that can be resident"
         if refusal:
-            raise Fault(f"{kernel.name}: {refusal}:{kernel.describe_entry()}")
+            raise Fault(f"{kernel.name}: {refusal}{kernel.describe_entry()}")
         kernel.tables.thread_registers = kernel.directives.get("maxnreg", self._registers)
         arch = self._metadata.target.arch
         return abi.Launch(tuple(grid), warps, shared_bytes, arch, gpu.sm_count, resident, driver.schedule)

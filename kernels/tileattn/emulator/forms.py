@@ -46,6 +46,7 @@ KNOWN = [
     *(Known(rf"{name}\.{INT}", name) for name in ("add", "sub", "neg", "abs", "shl", "shr", "popc", "clz", "brev")),
     *(Known(rf"{name}\.(pred|{INT})", name) for name in ("and", "or", "xor", "not")),
     *(Known(rf"{name}\.{INT}", name) for name in ("bfe", "bfi", "lop3", "prmt")),
+    Known(r"add\.[su]16x2", "add_pairs"),
     Known(rf"mov\.(pred|{ANY})", "mov"),
     Known(rf"selp\.{ANY}", "selp"),
     Known(rf"(mul|mad)\.(lo|hi|wide)\.{INT}", "multiply"),

@@ -18,7 +18,7 @@ FIXED_REGISTERS = {"%tid.y": 0, "%tid.z": 0, "%ntid.y": 1, "%ntid.z": 1, "WARP_S
 FIXED_REGISTERS |= {"%cluster_ctarank": 0, "%cluster_nctarank": 1}
 RUNTIME_CALLS = {"__assertfail": "_assertfail", "vprintf": "_vprintf"}
 VARIABLE_ALIGNMENT = 128  # that of a tensor map
-TRITON_FOLDER = str(Path(triton.__file__).parent)
+TRITON_FOLDER = f"{Path(triton.__file__).parent}/"
 
 Step = tuple[str, list[list[int]]]  # an instruction's name, and the registers of each operand
 
@@ -167,12 +167,16 @@ class Kernel:
         return self.describe(self.tables.entry)
 
     def describe(self, pc: int) -> str:
-        """Lines of Python that lead to this instruction, innermost first and without Triton's own, and then its PTX."""
+        """The lines of Python that lead to an instruction, innermost first and without Triton's own, then its PTX."""
         statement = self._sources[pc]
         frames = [frame for frame in statement.frames if not frame[0].startswith(TRITON_FOLDER)] or statement.frames
         lines = [f"{path}:{line}: {linecache.getline(path, line).strip()}" for path, line in frames]
-        operands = re.sub(r"\{([^,}]+,)(?:[^,}]+,){6,}", r"{\1 ...,", " ".join(", ".join(statement.operands).split()))
-        return "".join(f"\n    {line}" for line in (*lines, f"PTX line {statement.line}: {statement.name} {operands}"))
+        return "\n    ".join([":", *lines, f"PTX line {statement.line}: {self.instruction(pc)}"])
+
+    def instruction(self, pc: int) -> str:
+        """Its text, with long lists of registers cut short."""
+        text = " ".join(f"{self._sources[pc].name} {', '.join(self._sources[pc].operands)}".split())
+        return re.sub(r"\{([^,}]+,)(?:[^,}]+,){6,}", r"{\1 ...,", text)
 
 
 def _find(name: str, scope: Scope | None) -> Scope | Variable | int | list[str] | None:

@@ -81,14 +81,14 @@ def run(kernel: Kernel, settings: abi.Launch, parameters: list[bytes], regions: 
             core.free_all()
         message, instructions = core.error_message().decode(), core.instructions_run()
 
+    for pc in sorted(early_uses):
+        problem = "a wgmma's result is used before its wait. ptxas inserts one, so this costs only speed"
+        warnings.warn(f"{kernel.name}: {problem}{kernel.describe(pc)}", RuntimeWarning, stacklevel=2)
     if status == Status.OUT_OF_MEMORY:
         raise MemoryError(f"{kernel.name}: the launch is too large to emulate in this machine's memory")
     if status != Status.FINISHED:
-        message = re.sub(r"<address:(\d+)>", lambda match: regions.describe(int(match[1])), message)
-        message = re.sub(r"<pc:(\d+)>", lambda match: ":" + kernel.describe(int(match[1])), message)
+        describe = {"address": regions.describe, "instruction": kernel.instruction, "pc": kernel.describe}
+        message = re.sub(r"<(address|instruction|pc):(\d+)>", lambda match: describe[match[1]](int(match[2])), message)
         raise ERRORS[status](f"{kernel.name}: {message}")
-    for pc in sorted(early_uses):
-        problem = "a wgmma's result is used before its wait. ptxas inserts one, so this costs only speed"
-        warnings.warn(f"{kernel.name}: {problem}:{kernel.describe(pc)}", RuntimeWarning, stacklevel=2)
     traffic = [Traffic(region.start, region.loaded, region.stored) for _, region in regions.tensors]
     return Launch(kernel.name, tuple(settings.grid), kernel.ptx, instructions, traffic)

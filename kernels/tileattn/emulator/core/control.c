@@ -42,4 +42,4 @@ OP(assertion_failed) {
 
 OP(print) { FOR_LANES machine.launch.print(pointer_argument(warp, i, 0, lane), pointer_argument(warp, i, 1, lane)); }
 
-OP(unsupported) { fail(UNSUPPORTED, "the emulator does not know this instruction"); }
+OP(unsupported) { fail(UNSUPPORTED, "the emulator does not know <instruction:%d>", machine.pc); }

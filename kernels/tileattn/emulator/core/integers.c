@@ -16,6 +16,8 @@ OP(not) { LANEWISE(~a); }
 OP(selp) { LANEWISE(c & 1 ? a : b); }
 OP(shl) { LANEWISE((uint32_t)b < 64 ? a << (b & 63) : 0); }
 
+OP(add_pairs) { LANEWISE(((a + b) & 0xFFFF) | ((a >> 16) + (b >> 16)) << 16); }
+
 // Also packs and unpacks a vector.
 OP(mov) {
     int parts = MAX(LENGTH(0), LENGTH(1)), bits = TYPE(0).bits / parts;

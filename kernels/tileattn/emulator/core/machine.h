@@ -245,7 +245,8 @@ static inline bool is_less(uint64_t a, uint64_t b, Type type) {
 
 // ---- report.c ----
 
-// In a message, Python replaces <pc:N> with the source line of instruction N, and <address:N> with a place in a tensor.
+// In a message, Python replaces <instruction:N> with the PTX of instruction N, <pc:N> with its lines of source, and
+// <address:N> with a place in a tensor.
 #define PRINTF(place) __attribute__((format(printf, place, place + 1)))
 PRINTF(1) void explain(const char *format, ...);
 PRINTF(2) _Noreturn void fail(Status status, const char *format, ...);

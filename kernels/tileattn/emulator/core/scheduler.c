@@ -25,7 +25,7 @@ static struct Seat {
     int64_t id;
     Program *program;
 } *seats;
-static int seated, cursor, window;
+static int seated, cursor;
 static int64_t next_id;
 static Program *unused_programs;
 static uint64_t random_state;
@@ -192,7 +192,8 @@ static void run_round(Program *program) {
 // Gives whether the program is waiting for another. It may also stop because it has ended, or had its share.
 static bool run_program(Program *program, uint64_t until) {
     int rounds = machine.launch.schedule > 1 ? 1 + random_below(32) : INT32_MAX;
-    for (program->repeated_polls = 0; program->running_warps && rounds-- && machine.instructions < until;) {
+    program->repeated_polls = 0;
+    while (program->running_warps && (rounds-- > 0 || program->repeated_polls) && machine.instructions < until) {
         run_round(program);
         if (program->repeated_polls >= POLLS) return program->running_warps;
     }
@@ -217,7 +218,7 @@ static _Noreturn void report_endless(void) {
 void start_launch(const Kernel *kernel, const Launch *launch) {
     machine = (struct Machine){*kernel, *launch, (int64_t)launch->grid[0] * launch->grid[1] * launch->grid[2]};
     message[0] = 0, seats = NULL, unused_programs = NULL, next_id = seated = cursor = 0;
-    window = RANDOM_WINDOW, random_state = launch->schedule;
+    random_state = launch->schedule;
     start_memory();
 }
 
@@ -230,10 +231,11 @@ Status run_slice(void) {
     for (uint64_t until = machine.instructions + SLICE; machine.instructions < until;) {
         while (seated < machine.launch.resident && next_id < machine.programs) seats[seated++] = (struct Seat){next_id++};
         if (!seated) return FINISHED;
-        cursor = schedule > 1 ? random_below(MIN(window, seated)) : cursor % seated;
+        cursor %= seated;
         struct Seat *seat = &seats[schedule == 1 ? seated - 1 - cursor : cursor];
         if (!seat->program) seat->program = start_program(seat->id);
-        if (run_program(seat->program, until)) cursor++, window = MIN(window + 1, machine.launch.resident);
+        if (run_program(seat->program, until)) cursor++;
+        else if (schedule > 1) cursor = random_below(RANDOM_WINDOW);
         if (!seat->program->running_warps) {
             end_program(seat->program);
             memmove(seat, seat + 1, (seats + --seated - seat) * sizeof *seat);
