@@ -34,6 +34,8 @@ def write(cache: Tensor, slots: Tensor, x: Tensor, scale: Tensor | None, rotate:
     if rotate:
         x = hadamard(x)
     if scale is None:
+        if (rotate or offset is not None) and (x.isfinite() & x.to(cache.dtype).isinf()).any():
+            raise ValueError(f"a value does not fit {cache.dtype} after the cache's rotate and k_offset")
         cache[where] = x.to(cache.dtype)
     elif scale.shape == cache.shape[:3]:
         cache[where], scale[where] = quantize(x, cache.dtype)

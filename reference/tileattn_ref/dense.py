@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tileattn_ref.merge import merge_states
-from tileattn_ref.precision import at_least_fp32
+from tileattn_ref.precision import at_least_fp32, logsumexp
 
 
 def attention(
@@ -31,7 +31,7 @@ def attention(
     key = torch.arange(k_len, device=q.device)
     query = torch.arange(q_len, device=q.device)[:, None] + k_len - q_len  # aligned bottom right
 
-    left, right = window[0], 0 if causal else window[1]
+    left, right = min(window[0], k_len), 0 if causal else min(window[1], q_len)
     hidden = torch.zeros(q_len, k_len, dtype=torch.bool, device=q.device)
     if left >= 0:
         hidden |= key < query - left
@@ -43,7 +43,8 @@ def attention(
     scores = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, groups), k).flatten(1, 2)  # (batch, heads, q_len, k_len)
     scores = scores * (dim**-0.5 if scale is None else scale)
     if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
+        ratio = scores / softcap  # where it underflows, the cap changes nothing
+        scores = torch.where(ratio.abs() < torch.finfo(q.dtype).smallest_normal, scores, softcap * torch.tanh(ratio))
     if alibi_slopes is not None:
         scores = scores - (alibi_slopes.to(at_least_fp32(q.dtype))[..., None, None] * (query - key).abs()).to(q.dtype)
     if left >= 0 or right >= 0:
@@ -53,7 +54,7 @@ def attention(
     out = out.flatten(1, 2).transpose(1, 2).masked_fill(blind[..., None], 0)
     if sinks is None and not return_lse:
         return out
-    lse = scores.to(at_least_fp32(q.dtype)).logsumexp(-1).transpose(1, 2).masked_fill(blind, -inf)
+    lse = logsumexp(scores.to(at_least_fp32(q.dtype)), -1).transpose(1, 2).masked_fill(blind, -inf)
     if sinks is not None:  # a sink is one more key, whose value is 0
         out, lse = merge_states([out, torch.zeros_like(out)], [lse, sinks.to(lse.dtype).expand_as(lse)])
     return (out, lse) if return_lse else out

@@ -16,7 +16,7 @@ def quantize(x: Tensor, dtype: torch.dtype, scale: Tensor | None = None) -> tupl
         amax = x.abs().amax(-1)
         # By a tensor, since on CUDA torch divides by a Python number through its reciprocal.
         scale = (amax / torch.full_like(amax, limit)).clamp(min=2.0**-126)
-    x = x / scale[..., None]
+    x = torch.where(x == 0, x, x / scale[..., None])  # a fixed scale may be 0
     if dtype == torch.int8:
         return x.clamp(-128, 127).round().nan_to_num(0).to(dtype), scale
     codes = x.clamp(-limit, limit).to(dtype).view(torch.uint8)
