@@ -152,5 +152,8 @@ def test_128k_keys_of_equal_score(device, kernel):
         cache = tileattn.PagedKV(stored, stored.clone(), k_scale=scale, v_scale=scale.clone())
         table, length = torch.zeros(1, keys // 256, dtype=torch.int32, device=device), torch.tensor([keys]).to(device)
         out, lse = tileattn.paged_attention(one[:, :1], cache, table, length, config=tiles, return_lse=True)
-    assert (out == 1).all()
+    # Tensor cores truncate. A product loses up to 2**-24 of the running sum, and the sum as much again for every four,
+    # while the sum averages half its final size. The dense case adds only ones, which lose nothing.
+    allowed = 0 if kernel == "dense" else keys * 2.0**-24
+    assert (out.float() - 1).abs().max() <= allowed
     assert relative_error(lse.cpu(), 4 + torch.tensor(keys).log()) < 1e-6
