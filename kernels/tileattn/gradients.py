@@ -19,11 +19,11 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 def _attention_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse, cu_q, cu_k, slopes, sinks = ctx.saved_tensors
-    sinks = sinks if sinks is not None and sinks.requires_grad else None  # the LSE already holds them
-    packing, options = Packing(cu_q, cu_k, *ctx.maxima), Options(slopes, sinks, *ctx.numbers)
+    train_sinks = sinks is not None and sinks.requires_grad
+    settings = *Packing(cu_q, cu_k, *ctx.maxima), *Options(slopes, sinks, *ctx.numbers), ctx.config, train_sinks
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    dq, dk, dv, shares = ops.attention_backward(q, k, v, out, lse, d_out, d_lse, *packing, *options, ctx.config)
-    d_sinks = None if sinks is None else shares.sum(list(range(lse.ndim - 1)), dtype=torch.float64).to(sinks.dtype)
+    dq, dk, dv, shares = ops.attention_backward(q, k, v, out, lse, d_out, d_lse, *settings)
+    d_sinks = shares.sum(list(range(lse.ndim - 1)), dtype=torch.float64).to(sinks.dtype) if train_sinks else None
     return dq, dk, dv, *[None] * 5, d_sinks, *[None] * 6
 
 

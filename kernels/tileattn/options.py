@@ -9,6 +9,8 @@ from tileattn.checks import COMPUTE, LONGEST, check_flag, check_int, check_kind,
 from tileattn.launch.call import Options
 
 LARGEST_FLOAT = torch.finfo(torch.float32).max
+LARGEST_SCALE = 2.0**127  # the kernels multiply it by log2(e)
+WIDEST = LONGEST - 1  # a window that hides nothing, and whose end fits 32 bits
 
 
 def checked_options(
@@ -29,6 +31,8 @@ def checked_options(
     check_int("window's right", right, -1)
     if scale is not None:
         _check_number("scale", scale, -LARGEST_FLOAT)
+        if abs(scale) > LARGEST_SCALE:
+            raise ValueError(f"scale must be at most 2**127 in size, got {scale}")
     _check_number("softcap", softcap, 0)
     if alibi_slopes is not None:
         check_kind("alibi_slopes", alibi_slopes, COMPUTE, q.device)
@@ -38,7 +42,7 @@ def checked_options(
             raise ValueError("alibi_slopes gets no gradient, so it must not require one; pass alibi_slopes.detach()")
     if sinks is not None:
         check_tensor("sinks", sinks, COMPUTE, q.device, heads=q.shape[-2])
-    return Options(alibi_slopes, sinks, scale, min(left, LONGEST), 0 if causal else min(right, LONGEST), softcap)
+    return Options(alibi_slopes, sinks, scale, min(left, WIDEST), 0 if causal else min(right, WIDEST), softcap)
 
 
 def _check_number(name: str, value: Any, least: float) -> None:

@@ -97,5 +97,5 @@ def write(
             tl.store(at(scales, page, slot, head), scale, exists)
         else:
             scale = tl.load(at(scales, 0, 0, head), exists, 1.0)
-        x = encode(tl.div_rn(x, scale[:, None]), S)
+        x = encode(tl.where(x == 0, x, tl.div_rn(x, scale[:, None])), S)  # a fixed scale may be 0
     store_rows(at(cache, page, slot, head), x, exists, S)

@@ -1,4 +1,4 @@
-"""Gradients, with the weights rebuilt from the LSE. One kernel owns dq and one dk and dv, so nothing is atomic."""
+"""Gradients, with the weights rebuilt from the LSE. One kernel owns dq and one dk and dv, so no sum is atomic."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,15 @@ import triton.language as tl
 from tileattn.device.attend import Queries
 from tileattn.device.keys import Keys, load_keys
 from tileattn.device.order import my_tile
-from tileattn.device.scores import LOG2E, Scoring, head_values, score_factor, scores, visible
-from tileattn.device.sequences import SIZES, Batch, Index, extent, query_rows, sequence
+from tileattn.device.scores import LOG2E, Scoring, head_values, score_factor, score_units, scores, visible
+from tileattn.device.sequences import SIZES, Batch, Index, Rows, Sequence, extent, query_rows, sequence
+from tileattn.device.softmax import LOWEST, softmax_finish, softmax_start, softmax_step
 from tileattn.device.spec import tiled_name
-from tileattn.device.tiles import key_span, query_span, tile_count, tile_start, within
+from tileattn.device.tiles import Span, all_edge, any_row, key_span, query_span, tile_count, tile_start, within
 from tileattn.device.views import Seal, View, at, load_rows, load_tile, load_values, store_rows
+
+# Up to here the rounding of an LSE moves the weights by less than fp16's own rounding does.
+LARGE_LSE = tl.constexpr(512.0)
 
 
 class Gradients(NamedTuple):
@@ -23,32 +27,102 @@ class Gradients(NamedTuple):
     dv: View
     d_sinks: View  # each row's share, or None
     # What the first kernel leaves for the second, with consecutive tokens side by side:
-    lse: View
-    to_delta: int  # from a row's LSE to the weighted mean of its dp; a second view would take registers
+    saved: View
+    field_stride: int  # from one of a row's RowValues to the next; more views would take registers
+    large: tl.tensor  # (sequence, KV head): zero unless some row has a top
     seal: Seal = None
+
+
+class RowValues(NamedTuple):
+    """Where the LSE is large, it is counted from the row's largest x. Elsewhere the top is 0."""
+
+    lse: tl.tensor
+    delta: tl.tensor  # the weighted mean of dp, less the LSE's gradient
+    top: tl.tensor
+
+
+@triton.jit
+def scored(
+    qk: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    first_key: tl.tensor,
+    slope: tl.tensor,
+    scoring: Scoring,
+    exact: tl.constexpr,
+    S: tl.constexpr,
+) -> tuple:
+    """The softmax's x, and the softcap's derivative."""
+    if S.plain:
+        result = qk, 1.0
+    else:
+        result = scores(qk * score_factor(scoring, S), query - first_key, key - first_key, slope, scoring, exact, S)
+    return result
 
 
 @triton.jit
 def weights_and_gradient(
-    qk: tl.tensor,
+    x: tl.tensor,
+    derivative: tl.tensor,
     dp: tl.tensor,
-    lse: tl.tensor,
-    delta: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    k_len: tl.tensor,
-    slope: tl.tensor,
+    row: RowValues,
+    seen: tl.tensor,
     scoring: Scoring,
-    edge: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple:
-    """The softmax's weights, and the gradient of the scaled q·k. Either axis may be the queries'."""
-    x, derivative = scores(qk * score_factor(scoring, S), query, key, slope, scoring, S)
+    """The softmax's weights, and the gradient of the scaled q·k. Either axis may be the queries'.
+
+    Inner tiles have no mask in `seen`, and no top.
+    """
+    if seen is not None:
+        x -= row.top
+    x *= score_units(scoring, S)[0]
     # In fp32, rounding the LSE on its way to log2 units would be the largest error of all.
-    p = tl.exp2(tl.fma(lse, -LOG2E, x) if S.fp32 else x - lse * LOG2E)
-    if edge:
-        p = tl.where(visible(query, key, k_len, scoring, S), p, 0.0)
-    return p, p * (dp - delta) * derivative
+    p = tl.exp2(tl.fma(row.lse, -LOG2E, x) if S.fp32 else x - row.lse * LOG2E)
+    if seen is not None:
+        p = tl.where(seen, p, 0.0)
+    return p, p * (dp - row.delta) * derivative
+
+
+@triton.jit
+def recount(
+    q: tl.tensor,
+    d_out: tl.tensor,
+    keys: Keys,
+    batch: Batch,
+    scoring: Scoring,
+    seq: Sequence,
+    rows: Rows,
+    span: Span,
+    slope: tl.tensor,
+    S: tl.constexpr,
+) -> RowValues:
+    """From a pass of their own over the keys, so free of the rounding of the LSE and of the output."""
+    unit = tl.full([S.block_m], score_units(scoring, S)[0], tl.float32)
+    state, mean = softmax_start(tl.full([S.block_m], LOWEST, tl.float32)), tl.zeros_like(unit)
+    # This loop seldom runs, so it must take no registers or buffers from those that do.
+    for step in tl.range(span.first, span.end, num_stages=1, disable_licm=True):
+        start = step * S.block_n
+        tile = load_keys(keys, (None, None), batch, seq, rows.kv_head, span, start, True, S)
+        qk = tl.dot(q, tile.k[0].T, input_precision="ieee")
+        dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
+        query, key = rows.position[:, None], start + tl.arange(0, S.block_n)[None, :]
+        x = scored(qk, query, key, start, slope, scoring, True, S)[0]
+        x = tl.where(visible(query, key, seq.k_len, scoring, S), x, -float("inf"))
+        state, p, decay = softmax_step(state, x, unit, None)
+        mean = mean * decay.ravel() + tl.sum(p * dp, 1)
+    top = tl.where(state.total == 0, 0.0, state.top)
+    norm, lse = softmax_finish(state, tl.zeros_like(top), sink_above(top, scoring, rows, S))
+    return RowValues(lse.top + lse.rest, mean * norm, top)
+
+
+@triton.jit
+def sink_above(top: tl.tensor, scoring: Scoring, rows: Rows, S: tl.constexpr) -> tl.tensor:
+    """The rows' sinks counted from their tops, or None."""
+    sink = None
+    if scoring.sinks is not None:
+        sink = head_values(scoring.sinks, 0, rows.head, rows.attends) - tl.fma(top, score_units(scoring, S)[1], 0.0)
+    return sink
 
 
 @triton.jit(do_not_specialize=[*SIZES, "section"], repr=tiled_name("dq_kernel"))
@@ -81,31 +155,39 @@ def dq_kernel(
     d_lse = tl.zeros_like(lse)
     if grads.d_lse is not None:
         d_lse = load_values(at(grads.d_lse, id, rows.token, rows.head), rows.attends)
-    delta = tl.where(lse == -float("inf"), 0.0, delta - d_lse)
-    saved = at(grads.lse, id, rows.token, rows.head)
-    tl.store(saved, lse, rows.exists)
-    tl.store(saved + grads.to_delta, delta, rows.exists)
+    blind = lse == -float("inf")
+    row = RowValues(lse, tl.where(blind, 0.0, delta - d_lse), tl.zeros_like(lse))
+    large = any_row(~blind & (tl.abs(lse) > LARGE_LSE))
 
     slope = head_values(scoring.slopes, id, rows.head, rows.attends)[:, None]
-    span = key_span(seq, first, first + S.block_m, scoring, S)
+    span = all_edge(key_span(seq, first, first + S.block_m, scoring, S), large)
     dq, exact_delta = tl.full([S.block_m, S.block_d], 0.0, tl.float32), -d_lse
     for edge in tl.static_range(2):
+        if edge:
+            if large:
+                row = recount(q, d_out, keys, batch, scoring, seq, rows, span, slope, S)
+                row = RowValues(row.lse, tl.where(blind, 0.0, row.delta - d_lse), row.top)
+                tl.atomic_max(grads.large + id * S.kv_heads + kv_head, 1, sem="relaxed")
+            saved = at(grads.saved, id, rows.token, rows.head)
+            for i in tl.static_range(len(row)):
+                tl.store(saved + i * grads.field_stride, row[i], rows.exists)
         for step in range(tile_count(span, edge)):
             start = tile_start(span, step, edge, S)
             tile = load_keys(keys, (k_tma, v_tma), batch, seq, kv_head, span, start, edge, S)
             qk = tl.dot(q, tile.k[0].T, input_precision="ieee")  # (queries, keys)
             dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
             query, key = rows.position[:, None], start + tl.arange(0, S.block_n)[None, :]
-            p, ds = weights_and_gradient(
-                qk, dp, lse[:, None], delta[:, None], query, key, seq.k_len, slope, scoring, edge, S
-            )
+            x, derivative = scored(qk, query, key, start, slope, scoring, edge, S)
+            seen = visible(query, key, seq.k_len, scoring, S) if edge else None
+            columns = RowValues(row.lse[:, None], row.delta[:, None], row.top[:, None])
+            p, ds = weights_and_gradient(x, derivative, dp, columns, seen, scoring, S)
             dq = tl.dot(ds.to(q.dtype), tile.k[0], dq, input_precision="ieee")
             if grads.d_sinks is not None:  # it sums over every row, so the rounding of `out` would show
                 exact_delta += tl.sum(p * dp, 1)
     store_rows(at(grads.dq, id, rows.token, rows.head), dq * scoring.scale, rows.exists, S)
     if grads.d_sinks is not None:  # a sink is a key whose value is 0
-        weight = tl.exp(head_values(scoring.sinks, 0, rows.head, rows.attends) - lse)
-        d_sink = tl.where(rows.attends & (lse != -float("inf")), -weight * exact_delta, 0.0)
+        weight = tl.exp(sink_above(row.top, scoring, rows, S) - row.lse)
+        d_sink = tl.where(rows.attends & (row.lse != -float("inf")), -weight * exact_delta, 0.0)
         tl.store(at(grads.d_sinks, id, rows.token, rows.head), d_sink, rows.exists)
 
 
@@ -136,7 +218,8 @@ def dkdv_kernel(
     k = load_rows(at(keys.k, id, token, kv_head), exists, S)
     v = load_rows(at(keys.v, id, token, kv_head), exists, S)
 
-    span = query_span(seq, first, first + S.block_m, scoring, S)
+    large = tl.load(grads.large + id * S.kv_heads + kv_head) != 0
+    span = all_edge(query_span(seq, first, first + S.block_m, scoring, S), large)
     dk, dv = tl.full([S.block_m, S.block_d], 0.0, tl.float32), tl.full([S.block_m, S.block_d], 0.0, tl.float32)
     for edge in tl.static_range(2):
         # Beside two accumulators, hoisted values spill. Other products need k and v hoisted into shared memory.
@@ -146,14 +229,17 @@ def dkdv_kernel(
             mask = within(span, query) if edge else None
             q = load_tile(queries.q, q_tma, id, seq.q_start + start, head, mask, S)
             d_out = load_tile(grads.d_out, d_out_tma, id, seq.q_start + start, head, mask, S)
-            saved = at(grads.lse, id, seq.q_start + query, head)
-            lse, delta = load_values(saved, mask)[None, :], load_values(saved + grads.to_delta, mask)[None, :]
-            if edge:
-                lse = tl.where(within(span, query)[None, :], lse, float("inf"))
+            saved = at(grads.saved, id, seq.q_start + query, head)
+            lse, delta = load_values(saved, mask)[None, :], load_values(saved + grads.field_stride, mask)[None, :]
+            top = load_values(saved + 2 * grads.field_stride, mask)[None, :] if edge else None
             qk = tl.dot(k, q.T, input_precision="ieee")  # (keys, queries)
             dp = tl.dot(v, d_out.T, input_precision="ieee")
             position, slope = query[None, :] + (seq.k_len - seq.q_len), head_values(scoring.slopes, id, head, True)
-            p, ds = weights_and_gradient(qk, dp, lse, delta, position, key[:, None], seq.k_len, slope, scoring, edge, S)
+            x, derivative = scored(qk, position, key[:, None], first, slope, scoring, edge, S)
+            seen = visible(position, key[:, None], seq.k_len, scoring, S) if edge else None
+            if edge:
+                lse = tl.where(within(span, query)[None, :], lse, float("inf"))
+            p, ds = weights_and_gradient(x, derivative, dp, RowValues(lse, delta, top), seen, scoring, S)
             dv = tl.dot(p.to(v.dtype), d_out, dv, input_precision="ieee")
             dk = tl.dot(ds.to(k.dtype), q, dk, input_precision="ieee")
     store_rows(at(grads.dk, id, token, kv_head), dk * scoring.scale, exists, S)

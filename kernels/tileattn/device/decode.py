@@ -150,7 +150,9 @@ def attend_piece(
     else:
         slot = tl.program_id(0) + tl.where(done == 0, scratch.opened, 0)
         store_rows(at(scratch.states.outs, slot, row, 0), out, rows.exists, S)
-        tl.store(at(scratch.states.lses, slot, row, 0), lse, rows.exists)
+        place = at(scratch.states.lses, slot, row, 0)
+        tl.store(place, lse.top, rows.exists)
+        tl.store(place + scratch.states.to_rest, lse.rest, rows.exists)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "lanes"])

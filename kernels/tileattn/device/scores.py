@@ -67,15 +67,37 @@ def score_factor(scoring: Scoring, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def score_units(scoring: Scoring, S: tl.constexpr) -> tuple:
+    """What the softmax's x must be multiplied by for log2 units, and for natural ones. Plain scores leave it as q·k."""
+    if S.plain:
+        units = scoring.scale * LOG2E, scoring.scale
+    else:
+        units = 1.0, LN2
+    return units
+
+
+@triton.jit
 def scores(
-    x: tl.tensor, query: tl.tensor, key: tl.tensor, slope: tl.tensor, scoring: Scoring, S: tl.constexpr
+    x: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    slope: tl.tensor,
+    scoring: Scoring,
+    exact: tl.constexpr,
+    S: tl.constexpr,
 ) -> tuple:
-    """Softcap, then ALiBi. Also gives the softcap's derivative, which only the backward pass keeps."""
+    """Softcap, then ALiBi. Also gives the softcap's derivative, which only the backward pass keeps.
+
+    Positions count from the tile's first key, since fp32 holds whole numbers only up to 2**24. An `exact` score never
+    ends in a bare product: a compiler may fuse that into one use and round it for another, so x - max(x) misses 0.
+    """
     derivative = 1.0
     if S.softcap:
         x = tanh(x, S)
         derivative = 1 - x * x
         x *= scoring.softcap * LOG2E
     if scoring.slopes is not None:
-        x -= slope * LOG2E * tl.abs(query.to(tl.float32) - key.to(tl.float32))
+        x = tl.fma(slope * -LOG2E, tl.abs(query.to(tl.float32) - key.to(tl.float32)), x)
+    elif exact:
+        x += 0.0  # turns -0 into 0, so it cannot be dropped, and the product fuses with this instead
     return x, derivative

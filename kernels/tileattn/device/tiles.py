@@ -50,6 +50,18 @@ def clip(span: Span, first: tl.tensor, end: tl.tensor) -> Span:
 
 
 @triton.jit
+def all_edge(span: Span, wanted: tl.tensor) -> Span:
+    """If `wanted`, the inner tiles count as edge tiles too, whose loop is exact for scores of any size."""
+    return Span(span.lo, span.hi, span.first, span.inner, tl.where(wanted, span.inner, span.inner_end), span.end)
+
+
+@triton.jit
+def any_row(flags: tl.tensor) -> tl.tensor:
+    """The second maximum spans one warp, which shows ptxas that the lanes agree. A loop bound then stays uniform."""
+    return tl.max(tl.max(flags.to(tl.int32)) - tl.arange(0, 32)) > 0
+
+
+@triton.jit
 def key_span(seq: Sequence, first: tl.tensor, end: tl.tensor, scoring: Scoring, S: tl.constexpr) -> Span:
     """The keys of a sequence's packed rows [first, end)."""
     shift = seq.k_len - seq.q_len

@@ -10,9 +10,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tileattn.device.spec import Spec
 from tileattn.device.views import View
+from tileattn.gpu import KIB
 
+SM_REGISTERS = 65536
 WIDEST_LOAD = 16  # bytes
 TMA_STRIDE_LIMIT = 2**40  # bytes
+# On Blackwell, some drivers encode a descriptor that faults for a strided tensor of fewer bytes (triton-lang/triton
+# issue 10442). Triton mends it only after 3.6, and not for every such driver.
+BLACKWELL_LEAST_TMA = 128 * KIB
 
 spec = functools.cache(Spec)
 
@@ -52,13 +57,13 @@ def alignment(*views: View) -> int:
     return align
 
 
-def descriptors(tensors: tuple[Tensor, Tensor], S: Spec) -> tuple[Any, Any]:
+def descriptors(tensors: tuple[Tensor, Tensor], S: Spec, arch: int) -> tuple[Any, Any]:
     """For TMA to load (block_n, block_d) tiles of both, or two Nones if it cannot describe them."""
-    first, second = (_descriptor(x if x.ndim == 4 else x[None], S) for x in tensors)
+    first, second = (_descriptor(x if x.ndim == 4 else x[None], S, arch) for x in tensors)
     return (first, second) if first and second else (None, None)
 
 
-def _descriptor(x: Tensor, S: Spec) -> Any:
+def _descriptor(x: Tensor, S: Spec, arch: int) -> Any:
     x = x.transpose(1, 2)
     # An axis of one element may have any stride, so it gets one that TMA accepts.
     strides = [stride if size > 1 else S.block_d for size, stride in zip(x.shape[:3], x.stride()[:3], strict=True)]
@@ -66,4 +71,11 @@ def _descriptor(x: Tensor, S: Spec) -> Any:
         return None
     if not all(0 < stride * x.itemsize < TMA_STRIDE_LIMIT for stride in strides):
         return None
+    if arch >= 100 and _last_offset(x) < BLACKWELL_LEAST_TMA:
+        return None
     return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, S.block_n, S.block_d])
+
+
+def _last_offset(x: Tensor) -> int:
+    """In bytes. The driver sees only the view, so a large storage behind it does not count."""
+    return x.itemsize * sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))

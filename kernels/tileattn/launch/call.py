@@ -19,6 +19,10 @@ from tileattn.launch.arguments import alignment, cdiv, head_view, power_of_two, 
 CODES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "int8"}
 NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (torch.float16, torch.bfloat16, torch.float32, *CODES)}
 L2_SHARE = 0.6  # what can be counted on to stay there
+# Past these, the factors on either side of the tanh would leave fp32's range.
+LEAST_SOFTCAP = 2.0**-40  # every weight is already the same
+NO_SOFTCAP = 2.0**64  # changes no score below 2**52
+LEAST_PLAIN_SCALE = 2.0**-100  # the softmax divides by it
 
 
 class KV(NamedTuple):
@@ -117,6 +121,7 @@ class Call:
 
         slopes, sinks, scale, left, right, softcap = options
         scale = shape[-1] ** -0.5 if scale is None else scale
+        softcap = max(softcap, LEAST_SOFTCAP) if 0 < softcap < NO_SOFTCAP else 0.0
         self.scoring = Scoring(scale, softcap, max(left, 0), max(right, 0), head_view(slopes), head_view(sinks))
         self.facts.update(
             group=self.group,
@@ -124,7 +129,7 @@ class Call:
             left=left >= 0,
             right=right >= 0,
             softcap=softcap > 0,
-            plain=scale > 0 and not softcap and slopes is None and kv.k_scale is None,
+            plain=scale >= LEAST_PLAIN_SCALE and not softcap and slopes is None and kv.k_scale is None,
             fp32=q.dtype == torch.float32,
             packed=self.packed,
         )

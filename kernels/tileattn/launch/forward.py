@@ -7,7 +7,7 @@ from tileattn.device.decode import Scratch, combine_kernel, decode_kernel
 from tileattn.device.merge import States
 from tileattn.device.prefill import prefill_kernel
 from tileattn.device.views import View
-from tileattn.launch.arguments import cdiv, descriptors
+from tileattn.launch.arguments import SM_REGISTERS, cdiv, descriptors
 from tileattn.launch.call import Call, Plan
 from tileattn.launch.choice import choose, tiled
 from tileattn.launch.replay import scratch
@@ -20,7 +20,6 @@ LONG_CONTEXT = 2048
 INVARIANT_SPLITS = 16
 COMBINE_LANES = 8
 MANY_PIECES = 16  # of one item
-SM_REGISTERS = 65536
 
 
 def forward(call: Call, plan: Plan) -> list[Launch]:
@@ -53,7 +52,7 @@ def _prefill_would_idle(call: Call) -> bool:
 def _prefill(call: Call, plan: Plan, config: PrefillConfig | None, short: int) -> list[Launch]:
     def build(choice: Choice) -> list[Launch]:
         S = call.spec(choice.config)
-        tma = descriptors(call.kv[:2], S) if call.may_use_tma(choice.config) else (None, None)
+        tma = descriptors(call.kv[:2], S, call.gpu.arch) if call.may_use_tma(choice.config) else (None, None)
         section = call.section(call.packing.max_seqlen_k)
         args = call.queries, call.keys, *tma, call.scoring, call.index, *call.sizes, section, short
         return [tiled(prefill_kernel, call.tiles(call.q_size * call.group, S.block_m), args, S, choice)]
@@ -100,5 +99,5 @@ def _register_limit(config: DecodeConfig) -> int:
 def _scratch(call: Call, programs: int, opened: int, rows: int) -> Scratch:
     slots, dim, device = programs + opened, call.facts["dim"], call.device
     outs = View(scratch((slots, rows, dim), torch.float32, device), rows * dim, dim, 0)
-    lses = View(scratch((slots, rows), torch.float32, device), rows, 1, 0)
-    return Scratch(States(outs, lses), scratch((programs, 3), torch.int32, device), opened)
+    lses = View(scratch((slots, rows, 2), torch.float32, device), 2 * rows, 2, 0)
+    return Scratch(States(outs, lses, 1), scratch((programs, 3), torch.int32, device), opened)

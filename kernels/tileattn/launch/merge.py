@@ -20,7 +20,7 @@ def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = results(outs, lses)
     count, length, dim = len(outs), lse.numel(), out.shape[-1]
     outs, lses = rows(outs.reshape(count, length, dim)), lses.reshape(count, length)
-    states = States(*(View(x, x.stride(0), x.stride(1), 0) for x in (outs, lses)))
+    states = States(View(outs, outs.stride(0), outs.stride(1), 0), View(lses, lses.stride(0), lses.stride(1), 0))
     result = States(View(out, 0, dim, 0), View(lse, 0, 1, 0))
     tile = {"block_d": power_of_two(dim), "block_m": TILE_ELEMENTS // power_of_two(dim), "block_n": 1}
     S = spec(kv_heads=1, group=1, dim=dim, align=alignment(states.outs, result.outs), **tile)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tileattn.device.append import Tokens, append_kernel
@@ -14,6 +15,7 @@ from tileattn.launch import contents
 from tileattn.launch.arguments import alignment, cdiv, power_of_two, rows, spec, view
 from tileattn.launch.call import KV, Call, Options, Packing, Paging, Plan, keys_of
 from tileattn.launch.forward import forward
+from tileattn.launch.overflow import check_range
 from tileattn.launch.replay import scratch
 from tileattn.runtime import Launch
 
@@ -32,6 +34,7 @@ class Turn(NamedTuple):
 def append_kv(kv: KV, k: Tensor, v: Tensor, slots: Tensor) -> list[Launch]:
     if contents.wanted(k):
         contents.check_slots(slots, kv)
+        check_range(kv, k, v, slots >= 0, turned=False)
     keys, facts = keys_of(kv, gpu_of(k.device), paged=True)
     new = Tokens(view(rows(k), True), view(rows(v), True), slots.contiguous(), view(None), view(None))
     index, sizes = Index(None, None, None, None), (1, len(k), 0, 0)
@@ -62,6 +65,8 @@ def decode_step(
     if contents.wanted(q):
         contents.check_reads(q, kv, paging, None, options.left)
         contents.check_step(q.shape[1], kv, paging, turn.cos, turn.positions)
+        real = torch.arange(q.shape[1], 0, -1, device=q.device) <= paging.seq_lens[:, None]
+        check_range(kv, k, v, real, turned=turn.cos is not None)
     turned = None if turn.cos is None else scratch(q.shape, q.dtype, q.device)
     call = Call(q if turned is None else turned, out, lse, kv, paging, packing, options)
     new = Tokens(view(rows(k)), view(rows(v)), None, view(None if turned is None else rows(q)), view(turned))
