@@ -65,6 +65,13 @@ class Removals:
             return "a barrier that the others make needless"
         if self.is_reported(*(other for other in unreported if other[1] == place[1])):
             return "covered by another of its kind"
+        commits = [other for other in self.places if other[1] == place[1] and other.start() >= place.start()]
+        if place[1] == "cp.async.commit_group" and len(commits) > 1 and self.is_reported(*commits):
+            return "the next commit takes in its copies"
+        if re.fullmatch(r"cp\.async\.wait_group\s+0;", place[0]):
+            return "drains prefetches into buffers that are not used again"
+        if place[1] == "fence.proxy":
+            return "a proxy fence with no plain store ahead of it"
         return f"unexplained: line {self.ptx.count(chr(10), 0, place.start()) + 1}, {place[0]}"
 
 

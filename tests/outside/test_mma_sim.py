@@ -1,4 +1,4 @@
-"""The tensor cores' bits against MMA-Sim, which was fitted to real cards. It must be importable: see docs/emulator.md."""
+"""The tensor cores' bits against MMA-Sim, a model fitted to real cards. docs/emulator.md says how to run this."""
 
 import pytest
 import torch

@@ -10,7 +10,7 @@ from pathlib import Path
 
 CORE = Path(__file__).with_name("core")
 # The core rounds as PTX says, so the compiler may neither fuse operations nor assume a rounding mode.
-FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-frounding-math", "-fPIC", "-fno-semantic-interposition"]
+FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-frounding-math", "-Wno-psabi", "-fPIC", "-fno-semantic-interposition"]
 
 
 def _compiler() -> str | None:
