@@ -99,6 +99,7 @@ def test_the_process_is_left_as_it_was(tmp_path):
     [
         ({"TRITON_INTERPRET": "1"}, "nothing compiles while TRITON_INTERPRET is set"),
         ({"CC": "no-such-compiler"}, "there is no C compiler"),
+        ({"CC": "false"}, "cannot read Python.h"),
         ({"TILEATTN_EMULATE": "90"}, "TILEATTN_EMULATE must be one of sm_80"),
     ],
 )

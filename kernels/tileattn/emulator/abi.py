@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, Structure, c_bool, c_char_p, c_int32, c_uint8, c_u
 
 from tileattn.emulator.toolchain import build_core
 
-MOST_OPERANDS, MOST_AXES, MOST_MODIFIERS = 9, 8, 128
+MOST_OPERANDS, MOST_AXES, MOST_MODIFIERS = 9, 8, 160
 SHARED_START = 1024
 SPECIAL_REGISTERS = [
     *("_", "%carry", "%tid.x", "%laneid", "%warpid", "%ntid.x"),

@@ -64,6 +64,7 @@ KNOWN = [
         rf"(div|rcp|r?sqrt|ex2|lg2|sin|cos|tanh){any_of(f'{ROUNDING}|approx|full|ftz')}\.{FLOAT}", "float_arithmetic"
     ),
     Known(rf"(neg|abs)(\.ftz)?\.{FLOAT}", "change_sign"),
+    Known(r"testp\.(finite|infinite|number|notanumber|normal|subnormal)\.f(32|64)", "testp"),
     Known(r"copysign\.f(32|64)", "copysign"),
     Known(rf"setp\.((eq|ne|[lg][te])u?|lo|ls|hi|hs|num|nan){any_of('and|or|xor|ftz')}\.{ANY}", "setp"),
     Known(rf"cvt{any_of(f'({ROUNDING})i?|rna|ftz|sat|satfinite|relu')}\.({ANY}|tf32)\.{ANY}", "cvt"),

@@ -1,5 +1,6 @@
 """Builds the emulator's core, which is C, once for each machine. Triton's cache keeps the result."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -20,11 +21,18 @@ def _compiler() -> str | None:
 
 def unavailable() -> str | None:
     """Why the emulator cannot run on this machine, or None if it can."""
-    if not _compiler():
+    compiler = _compiler()
+    if not compiler:
         return "there is no C compiler (gcc, clang, or the one that CC names)"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python's C headers are not installed, and Triton's launcher needs them"
+    if not _finds_headers(compiler):
+        return f"the C compiler {compiler} cannot read Python.h, which Triton's launcher needs"
     return None
+
+
+@functools.cache
+def _finds_headers(compiler: str) -> bool:
+    command = [compiler, "-E", f"-I{sysconfig.get_path('include')}", "-x", "c", "-"]
+    return subprocess.run(command, input=b"#include <Python.h>", capture_output=True).returncode == 0
 
 
 def build_core() -> str:

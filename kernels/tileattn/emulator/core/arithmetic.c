@@ -122,6 +122,21 @@ OP(copysign) {
     LANEWISE((a & sign) | (b & ~sign));
 }
 
+// Zero counts as normal.
+OP(testp) {
+    FOR_LANES {
+        uint64_t bits = OPERAND(1)[lane];
+        double x = decode(bits, TYPE(0));
+        bool is_subnormal = x != 0 && fabs(x) < (TYPE(0).bits == 64 ? 0x1p-1022 : 0x1p-126);
+        OPERAND(0)[lane] = HAS(finite)       ? isfinite(x) != 0
+                           : HAS(infinite)   ? isinf(x) != 0
+                           : HAS(number)     ? !isnan(x)
+                           : HAS(notanumber) ? isnan(x) != 0
+                           : HAS(normal)     ? isfinite(x) && !is_subnormal
+                                             : is_subnormal;
+    }
+}
+
 // A comparison is the set of these outcomes for which it is true.
 enum { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
 

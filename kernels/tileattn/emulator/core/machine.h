@@ -13,7 +13,7 @@ typedef struct Warp Warp;
 typedef struct Program Program;
 typedef struct Instruction Instruction;
 
-enum { LANES = 32, MOST_WARPS = 32, WARPGROUP = 4, MOST_OPERANDS = 9, MOST_AXES = 8, MOST_MODIFIERS = 128 };
+enum { LANES = 32, MOST_WARPS = 32, WARPGROUP = 4, MOST_OPERANDS = 9, MOST_AXES = 8, MOST_MODIFIERS = 160 };
 #define ALL_LANES ((Mask)-1)
 
 // ---- What Python hands over ----
@@ -29,7 +29,8 @@ enum { LANES = 32, MOST_WARPS = 32, WARPGROUP = 4, MOST_OPERANDS = 9, MOST_AXES 
     X(global) X(shared) X(local) X(param) X(const) X(volatile) X(relaxed) X(acquire) X(release) X(cta) X(trans) \
     X(arrive) X(arrive_drop) X(expect_tx) X(noinc) X(test_wait) X(bulk) X(bulk_group) X(reduce) X(read) X(wgmma) \
     X(commit_group) X(wait_group) X(wait_all) X(global_address) X(rank) X(box_dim) X(global_dim) X(global_stride) \
-    X(element_stride) X(elemtype) X(interleave_layout) X(swizzle_mode) X(fill_mode) X(cache_hint)
+    X(element_stride) X(elemtype) X(interleave_layout) X(swizzle_mode) X(fill_mode) X(cache_hint) \
+    X(finite) X(infinite) X(number) X(notanumber) X(normal)
 // clang-format on
 #define AS_ENUMERATOR(name) MODIFIER_##name,
 enum { MODIFIERS(AS_ENUMERATOR) MODIFIER_COUNT };
