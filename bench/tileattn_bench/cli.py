@@ -2,10 +2,11 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
+
+from tileattn_bench import executor
 
 # Each is a module with add_arguments(parser) and run(args) -> exit status, imported only when asked for.
 COMMANDS = {
@@ -15,7 +16,9 @@ COMMANDS = {
     "plan": "whether a model, a context and a batch fit, and how fast decode can be",
     "profile": "which operations allocate what",
 }
-RUNS_KERNELS = ("bench", "profile")
+# The commands that run kernels, and their executor when there is no GPU. A profile shows allocations, which are not
+# worth a compilation.
+WITHOUT_GPU = {"bench": "emulator", "profile": "interpreter"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,32 +26,28 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def interpret_without_gpu() -> None:
-    """Must run before Triton is imported, which is when it reads the variable."""
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _run(argv)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        print(f"tileattn {argv[0]}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"tileattn {argv[0]}: interrupted", file=sys.stderr)
+        return 130
+
+
+def _run(argv: list[str]) -> int:
     parser = Parser(prog="tileattn")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         if argv[:1] == [name]:
-            if name in RUNS_KERNELS:
-                interpret_without_gpu()
+            if name in WITHOUT_GPU:  # before the import below, which brings Triton in
+                command.set_defaults(execution=executor.choose(executor.asked_for(argv), WITHOUT_GPU[name]))
             module = importlib.import_module(f"tileattn_bench.{name}.command")
             module.add_arguments(command)
     args = parser.parse_args(argv)
-    try:
-        return module.run(args)
-    except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"tileattn {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print(f"tileattn {args.command}: interrupted", file=sys.stderr)
-        return 130
+    return module.run(args)

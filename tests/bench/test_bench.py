@@ -2,15 +2,19 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from tileattn import files
+from tileattn.emulator import unavailable
 from tileattn_bench import cuda
 from tileattn_bench.bench import peers, roofs
 from tileattn_bench.bench.plots import growth_exponent
-from tileattn_bench.bench.results import Roofs, read_run
+from tileattn_bench.bench.results import TABLES, Roofs, read_run
 
 pytestmark = pytest.mark.interpreter
 
@@ -24,7 +28,7 @@ def card(monkeypatch):
 
     def card(device, datasheet=None):
         run = start_run(device, datasheet)
-        run.gpu, run.measured = "=Example GPU", Roofs(bandwidth=1e12, tflops=100.0)
+        run.gpu, run.executor, run.measured = "=Example GPU", "cuda", Roofs(bandwidth=1e12, tflops=100.0)
         return run
 
     card.seconds = 1e-5
@@ -112,6 +116,7 @@ def test_a_run_of_format_1_opens_whole(request):
     [
         lambda text: text[:200],
         lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"rows"', '"executor": "abacus", "rows"'),
         lambda text: text.replace('"rows"', '"lines"'),
         lambda text: text.replace('"batch": 2', '"batch": "two"'),
     ],
@@ -135,6 +140,8 @@ def test_an_interrupted_save_keeps_the_old_file(command, tmp_path, monkeypatch):
     "options, message",
     [
         ("--seq 1e15", "seq must be from 1"),
+        ("--executor gpu", "invalid choice"),
+        ("--load run.json --executor interpreter", "takes no --executor"),
         ("--dim 20", "multiple of 8"),
         ("--config block_n=48", "block_n must be one of"),
         ("--config tile=4", "got 'tile'"),
@@ -144,3 +151,91 @@ def test_an_interrupted_save_keeps_the_old_file(command, tmp_path, monkeypatch):
 )
 def test_bad_input(command, options, message):
     command(f"bench {options}", fails=message)
+
+
+def test_a_run_of_the_first_release_gets_its_executor_from_its_gpu(request, tmp_path):
+    path = request.path.parent / "data" / "run-format-1.json"
+    (tmp_path / "card.json").write_text(path.read_text().replace('"gpu": null', '"gpu": "Example GPU"'))
+    assert [read_run(each).executor for each in (path, tmp_path / "card.json")] == ["interpreter", "cuda"]
+
+
+def test_figures_of_different_executors_are_not_marked_as_changes(command, request, tmp_path):
+    old, new = request.path.parent / "data" / "run-format-1.json", tmp_path / "new.json"
+    saved = json.loads(old.read_text())
+    saved["rows"][0]["moved_bytes"] *= 2
+    for executor, marks in {"interpreter": {"", "more"}, "emulator": {""}}.items():
+        new.write_text(json.dumps(saved | {"executor": executor}))
+        assert {change["mark"] for change in command("bench compare --json", old, new)["changes"]} == marks
+        assert ("different executors" in command("bench compare", old, new)) == (executor == "emulator")
+
+
+def fresh_bench(words, *more, **variables):
+    """The emulator cannot run in a process that interprets, as this one does."""
+    environment = os.environ | {"TRITON_INTERPRET": "", "TILEATTN_EMULATE": "", "CUDA_VISIBLE_DEVICES": ""} | variables
+    arguments = [sys.executable, "-m", "tileattn_bench", "bench", *words.split(), *more]
+    return subprocess.run(arguments, env=environment, capture_output=True, text=True)
+
+
+def succeeded(process):
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+needs_emulator = pytest.mark.skipif(bool(unavailable()), reason=str(unavailable()))
+ONE_PREFILL = "--table prefill --seq 128 --dim 16 --config block_m=64,block_n=32,num_warps=4"
+
+
+@needs_emulator
+def test_with_no_gpu_the_compiled_kernels_run_as_on_an_h100(command, tmp_path):
+    words = "--table bandwidth --batch 2 --seq 256 --dim 32 --lengths even --kv-dtype bf16 --no-step --save"
+    text = succeeded(fresh_bench(words, tmp_path / "run.json"))
+    assert "compiled for sm_90 with 132 SMs" in text and command("bench --load", tmp_path / "run.json") == text
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert (saved["executor"], saved["gpu"], saved["measured"], saved["format"]) == ("emulator", None, None, 1)
+    (row,) = saved["rows"]
+    assert row["status"] == "ok" and 0 < row["error"] <= row["error_limit"] and row["instructions"] > 0
+    assert row["kv_loaded_bytes"] == 2 * 2 * 256 * 32 * 2 and row["moved_bytes"] >= row["fewest_bytes"]
+    assert row["seconds"] is row["bandwidth"] is row["roofline_share"] is None
+
+
+@needs_emulator
+def test_a_named_card_brings_its_own_limits():
+    """The option also overrules the environment."""
+    words = "--executor emulator --gpu 4090 --table prefill --seq 256 --config block_m=16,block_n=128,num_stages=3"
+    process = fresh_bench(words, TRITON_INTERPRET="1")
+    assert "sm_89 with 128 SMs" in process.stdout
+    assert process.returncode == 1 and "bytes of shared memory" in process.stderr and "101,376" in process.stderr
+
+
+@needs_emulator
+def test_the_environment_names_the_architecture_when_the_emulator_lacks_the_cards():
+    text = succeeded(fresh_bench(f"{ONE_PREFILL} --gpu B200", TILEATTN_EMULATE="sm_80"))
+    assert all(words in text for words in ("sm_80 with 108 SMs", "The emulator has no sm_100", "B200 datasheet"))
+
+
+def test_with_no_c_compiler_the_interpreter_runs_unless_the_emulator_was_asked_for(tmp_path):
+    bare = {"PATH": str(tmp_path), "CC": "", "TRITON_CACHE_DIR": str(tmp_path)}
+    text = succeeded(fresh_bench(ONE_PREFILL, **bare))
+    assert "ran in the interpreter" in text and "cannot run here" in text and "C compiler" in text
+    refused = fresh_bench(f"{ONE_PREFILL} --executor emulator", **bare)
+    assert refused.returncode == 1 and "C compiler" in refused.stderr and len(refused.stderr.splitlines()) == 1
+
+
+@needs_emulator
+def test_an_executor_that_cannot_be_had_is_an_error(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    command("bench --executor cuda", fails="needs a GPU")
+    command("bench --executor emulator", fails="has imported Triton")
+    monkeypatch.setenv("TILEATTN_EMULATE", "sm_90")
+    command("bench", fails="are both set")
+
+
+@needs_emulator
+@pytest.mark.long
+def test_the_whole_default_run_in_the_emulator():
+    saved = json.loads(succeeded(fresh_bench("--json")))
+    assert saved["executor"] == "emulator" and {row["table"] for row in saved["rows"]} == set(TABLES)
+    assert {row["status"] for row in saved["rows"]} == {"ok"}
+    for row in (row for row in saved["rows"] if row["table"] != "memory"):
+        assert row["moved_bytes"] >= row["fewest_bytes"] and row["config_source"] == "default"
+        assert row["table"] != "prefill" or "tma=true" in row["config"]

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from tileattn_bench.accuracy import command as accuracy
-from tileattn_bench.bench import compare, roofs
-from tileattn_bench.bench.measure import Settings, add_rows, measure
+from tileattn_bench.bench import compare, emulated, roofs
+from tileattn_bench.bench.measure import Settings, add_rows, measure, too_large
 from tileattn_bench.bench.peers import PEERS
 from tileattn_bench.bench.plots import plot
 from tileattn_bench.bench.results import OURS, TABLES, Run, read_run
@@ -15,6 +15,7 @@ from tileattn_bench.bench.save import check_writable, result_path, save
 from tileattn_bench.bench.suites import choose_cases
 from tileattn_bench.bench.tables import print_run
 from tileattn_bench.cards import CARDS, find_card
+from tileattn_bench.executor import add_executor_argument, running
 from tileattn_bench.output import print_json
 from tileattn_bench.plotting import plot_path
 from tileattn_bench.units import parse_count
@@ -22,7 +23,7 @@ from tileattn_bench.workload import add_case_arguments, parse_config
 from tileattn_bench.workload.options import given_fields
 
 BUDGET = 130  # seconds; with the start before it and one compilation after it, under three minutes
-MEASURING = ("table", "config", "peers", "gpu", "budget")
+MEASURING = ("table", "config", "peers", "gpu", "budget", "executor")
 SUBCOMMANDS = {
     "compare": (compare, "mark what changed between two saved runs"),
     "accuracy": (accuracy, "what each cache format costs a real model"),
@@ -34,7 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--table", nargs="+", choices=TABLES, help="default: all")
     add("--config", metavar="NAME=VALUE,...", help="changes the config of each kernel that has these settings")
     add("--peers", nargs="*", choices=PEERS, metavar="NAME", help=f"of {', '.join(PEERS)}; none if left empty")
-    add("--gpu", type=find_card, metavar="NAME", help=f"the datasheet to use, of {', '.join(CARDS)}")
+    add(
+        "--gpu", type=find_card, metavar="NAME", help=f"whose datasheet to use, and what to emulate: {', '.join(CARDS)}"
+    )
+    add_executor_argument(parser)
     add(
         "--budget", type=parse_count, metavar="SECONDS", help=f"no slow-compiling peer starts later (default: {BUDGET})"
     )
@@ -54,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         return SUBCOMMANDS[args.subcommand][0].run(args)
     for path in filter(None, [*args.save, args.plot]):
         check_writable(path)
-    given = [name for name in MEASURING if getattr(args, name) is not None] + list(given_fields(args))
+    given = [name for name in MEASURING if getattr(args, name, None) is not None] + list(given_fields(args))
     if args.load and given:
         raise ValueError(f"--load shows a run as it was saved, so it takes no --{given[0].replace('_', '-')}")
     result = read_run(args.load) if args.load else _measure(args)
@@ -74,14 +78,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace) -> Run:
-    deadline, device = time.monotonic() + (args.budget or BUDGET), roofs.bench_device()
+    deadline, executor = time.monotonic() + (args.budget or BUDGET), args.execution.executor
     tables = [table for table in TABLES if table in (args.table or TABLES)]
-    cases = choose_cases(tables, given_fields(args), on_gpu=device.type == "cuda")
-    settings = _settings(args.config, [case.kernel for listed in cases.values() for case in listed])
-    result = roofs.start_run(device, args.gpu)
-    add_rows(result, cases, list(PEERS) if args.peers is None else args.peers)
-    for _ in measure(result, device, settings, deadline):
-        pass
+    cases = choose_cases(tables, given_fields(args), on_gpu=executor == "cuda", emulated=executor == "emulator")
+    every_case = [case for listed in cases.values() for case in listed]
+    settings = _settings(args.config, [case.kernel for case in every_case])
+    with running(args.execution, args.gpu):
+        device = roofs.bench_device()
+        result = roofs.start_run(device, args.gpu)
+        result.fallback = args.execution.fallback
+        add_rows(result, cases, list(PEERS) if args.peers is None else args.peers)
+        if executor == "emulator":
+            emulated.compile_ahead([case for case in every_case if not too_large(case, executor)], settings)
+        for _ in measure(result, device, settings, deadline):
+            pass
     return result
 
 

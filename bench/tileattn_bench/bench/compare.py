@@ -17,6 +17,7 @@ FIGURES = {
     "peak_bytes": ("peak", "smaller", "larger"),
     "moved_bytes": ("moved", "fewer", "more"),
     "scratch_bytes": ("scratch", "fewer", "more"),
+    "instructions": ("instructions", "fewer", "more"),
 }
 
 
@@ -26,14 +27,15 @@ class Change(NamedTuple):
     old: Any
     new: Any
     noise: float = 0.0  # the two spreads together; bytes are exact
+    comparable: bool = True  # false for figures that different executors gave
 
     @property
     def mark(self) -> str:
         if self.figure == "status":
             return "changed"
-        return (
-            "" if abs(self.new - self.old) <= self.noise * self.old else FIGURES[self.figure][1 + (self.new > self.old)]
-        )
+        if not self.comparable or abs(self.new - self.old) <= self.noise * self.old:
+            return ""
+        return FIGURES[self.figure][1 + (self.new > self.old)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +49,18 @@ def run(args: argparse.Namespace) -> int:
     if not changes:
         raise ValueError(f"{args.old} and {args.new} have no measured row in common")
     shared = {_key(row) for row in old.rows} & {_key(row) for row in new.rows}
-    notes = ["A time is marked when it moved by more than the two runs' spreads together. Bytes are exact."]
+    notes = ["A time is marked when it moved by more than the two runs' spreads together. Counts are exact."]
     if alone := len(old.rows) + len(new.rows) - 2 * len(shared):
         notes.append(f"Rows that only one run has: {alone}.")
     if old.gpu != new.gpu:
         notes.append(f"The runs are from different machines: {old.gpu or 'no GPU'} and {new.gpu or 'no GPU'}.")
+    if old.executor != new.executor:
+        notes.append(
+            f"The runs had different executors, {old.executor} and {new.executor}, which plan and count differently.\n"
+            "Their figures stand side by side, and none is marked as a change."
+        )
+    elif old.executor == "emulator" and old.target != new.target:
+        notes.append(f"The runs emulated different cards: {old.target}, and {new.target}.")
     if args.json:
         print_json({"changes": [_record(change) for change in changes], "notes": notes})
         return 0
@@ -75,7 +84,7 @@ def compare(old: Run, new: Run) -> Iterator[Change]:
                 values = getattr(before, figure), getattr(row, figure)
                 if None not in values:
                     noise = (before.spread or 0) + (row.spread or 0) if figure == "seconds" else 0.0
-                    yield Change(row, figure, *values, noise)
+                    yield Change(row, figure, *values, noise, old.executor == new.executor)
 
 
 def _key(row: Row) -> tuple:
@@ -83,16 +92,19 @@ def _key(row: Row) -> tuple:
 
 
 def _line(change: Change) -> dict[str, Any]:
-    row, figure, old, new, noise = change
+    row, figure, old, new, noise, comparable = change
     line = {"implementation": row.implementation, "figure": figure, "old": old, "new": new, "change": "", "noise": ""}
     if figure != "status":
-        show = format_seconds if figure == "seconds" else format_bytes
+        show = {"seconds": format_seconds, "instructions": "{:,}".format}.get(figure, format_bytes)
         line |= {"figure": FIGURES[figure][0], "old": show(old), "new": show(new)}
-        line |= {"change": f"{new / old - 1:+.1%}" if old else "", "noise": f"{noise:.1%}" if noise else ""}
+        line |= {
+            "change": f"{new / old - 1:+.1%}" if old and comparable else "",
+            "noise": f"{noise:.1%}" if noise else "",
+        }
     return line | {"mark": change.mark}
 
 
 def _record(change: Change) -> dict[str, Any]:
     row = change.row
     where = {"table": row.table, "case": str(row.case), "implementation": row.implementation}
-    return where | {name: getattr(change, name) for name in ("figure", "old", "new", "noise", "mark")}
+    return where | {name: getattr(change, name) for name in ("figure", "old", "new", "noise", "mark", "comparable")}

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tileattn.runtime import record
+from tileattn.gpu import gpu_of
+from tileattn.runtime import executor_for, record
 from tileattn_bench import cuda
+from tileattn_bench.bench.emulated import card_like
 from tileattn_bench.bench.optional_peers import Unsupported
 from tileattn_bench.bench.peers import PEERS
 from tileattn_bench.bench.results import OURS, Row, Run
@@ -24,7 +26,7 @@ from tileattn_bench.workload import Call, Case, Check, Workload, format_config, 
 
 MEMORY_PEERS = ("naive", "sdpa", "unfused")
 PEER_SLACK = 4  # a peer's check is there to catch a wrong call, not to judge its rounding
-MOST_INTERPRETED_TILES = 8192  # of 128 x 128 scores; a few minutes
+MOST_TILES = {"interpreter": 8192, "emulator": 32_768}  # of 128 x 128 scores; a few minutes
 
 Settings = dict[str, dict[str, Any]]  # for each kernel, what to change in its config
 
@@ -49,8 +51,8 @@ def measure(run: Run, device: torch.device, settings: Settings, deadline: float)
                 peer = PEERS.get(row.implementation)
                 if peer and not importlib.util.find_spec(peer.module):
                     row.status, row.reason = "not installed", f"no module named {peer.module}"
-                elif device.type == "cpu" and _tiles(case) > MOST_INTERPRETED_TILES:
-                    row.reason = "too large to interpret"
+                elif too_large(case, run.executor):
+                    row.reason = f"too large for the {run.executor}"
                 elif not _waits(row) or time.monotonic() < deadline:
                     bench.fill(row)
                 progress.update()
@@ -62,9 +64,10 @@ def _waits(row: Row) -> bool:
     return row.implementation != OURS and PEERS[row.implementation].compiles
 
 
-def _tiles(case: Case) -> int:
+def too_large(case: Case, executor: str) -> bool:
     row_tiles = math.ceil(case.queries * (case.heads // case.kv_heads) / 128)
-    return case.kv_heads * row_tiles * sum(math.ceil(max(length, case.page_size) / 128) for length in case.seq_lens)
+    key_tiles = sum(math.ceil(max(length, case.page_size) / 128) for length in case.seq_lens)
+    return case.kv_heads * row_tiles * key_tiles > MOST_TILES.get(executor, math.inf)
 
 
 class _Bench:
@@ -72,6 +75,7 @@ class _Bench:
 
     def __init__(self, case: Case, device: torch.device, settings: dict[str, Any], *, timed: bool) -> None:
         self.case, self.device, self.settings, self.timed = case, device, settings, timed
+        self.emulated = executor_for(device).name == "emulator"
 
     @functools.cached_property
     def check(self) -> Check:
@@ -101,9 +105,15 @@ class _Bench:
         work, bind = self.check.workload, self._binder(row)
         if row.table == "memory":
             # For backward the forward pass counts too, since what it saves is most of the cost.
-            result = self._peak(row, (lambda: bind(work)()) if self.case.kernel == "backward" else bind(work))
+            call = (lambda: bind(work)()) if self.case.kernel == "backward" else bind(work)
+            if self.emulated and self.case.paged and row.implementation == OURS:
+                call()  # as on a card, the call that is measured finds its launches in the launch cache
+            result = self._peak(row, call)
+        elif self.timed:
+            result = bind(work)()
         else:
-            result = bind(work)() if self.timed else self._trace(row, work, bind(work))
+            self._trace(row, work, call := bind(work))
+            result = self._peak(row, call)  # apart, since the interpreter's trace keeps tensors alive
         error, row.error_limit = self.check(result)
         row.error_limit *= 1 if row.implementation == OURS else PEER_SLACK
         row.error = error if math.isfinite(error) else None
@@ -130,12 +140,14 @@ class _Bench:
         row.peak_bytes = peak_bytes(lambda: results.append(call()), self.device)
         return results[-1]
 
-    def _trace(self, row: Row, work: Workload, call: Call) -> Any:
+    def _trace(self, row: Row, work: Workload, call: Call) -> None:
         from tileattn.interpreter import trace
 
-        row.peak_bytes = peak_bytes(call, self.device)  # apart, since a trace keeps tensors alive
-        with trace() as traffic:
+        traffic: Any
+        with card_like(gpu_of(self.device)) if self.emulated else trace() as traffic:
             result = call()
+        if self.emulated:
+            row.instructions = sum(launch.instructions for launch in traffic.launches)
         row.moved_bytes = traffic.loaded() + traffic.stored()
         if self.case.kernel == "decode":
             cache = [x for x in (work.cache.k, work.cache.v, work.cache.k_scale, work.cache.v_scale) if x is not None]
@@ -143,7 +155,6 @@ class _Bench:
             row.kv_loaded_bytes = traffic.loaded(*cache)
             row.scratch_bytes = row.moved_bytes - traffic.loaded(*own) - traffic.stored(*own)
             row.moved_bytes -= row.scratch_bytes
-        return result
 
     def _time(self, row: Row, work: Workload, bind: Callable[[Workload], Call]) -> None:
         row.seconds, row.spread = cuda.time_graph(bind, self.copies)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from tileattn.files import document, read_document
 from tileattn_bench import costs
+from tileattn_bench.executor import EXECUTORS
 from tileattn_bench.workload import DTYPES, Case
 
 KIND = "benchmark run"
@@ -41,10 +42,11 @@ class Row:
     spread: float | None = None
     host_seconds: float | None = None
     launch_seconds: float | None = None  # host time of the bare Triton launches
-    # In the interpreter.
+    # In the emulator or the interpreter.
     moved_bytes: int | None = None  # loaded and stored, but for split scratch
     scratch_bytes: int | None = None
     kv_loaded_bytes: int | None = None
+    instructions: int | None = None  # of PTX, one for each warp that ran it; only the emulator counts them
 
     @property
     def analytic_bytes(self) -> int:
@@ -66,11 +68,24 @@ class Row:
 @dataclass(kw_only=True)
 class Run:
     gpu: str | None  # None for a run with no GPU
+    executor: str = ""  # the first release saved none, and had only the card and the interpreter
+    fallback: str | None = None  # why the interpreter ran in place of the emulator
+    arch: int | None = None  # the launches were planned for this compute capability,
+    sm_count: int | None = None  # and this many SMs
     versions: dict
     card: str | None  # whose datasheet this is
     datasheet: Roofs | None
     measured: Roofs | None  # a device copy, and a large matrix product
     rows: list[Row] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.executor = self.executor or ("cuda" if self.gpu else "interpreter")
+        if self.executor not in EXECUTORS:
+            raise ValueError(f"executor must be one of {', '.join(EXECUTORS)}, got {self.executor!r}")
+
+    @property
+    def target(self) -> str:
+        return f"sm_{self.arch} with {self.sm_count} SMs"
 
     def cases(self, table: str) -> dict[Case, dict[str, Row]]:
         """The table's rows, by case and implementation."""
@@ -106,7 +121,8 @@ def read_run(path: Path) -> Run:
         if any(min(each.bandwidth, each.tflops) <= 0 for each in roofs.values() if each):
             raise ValueError("a roof is not positive")
         rows = [_checked(Row, row | {"case": _checked(Case, row["case"])}) for row in content["rows"]]
-        run = _checked(Run, {name: content[name] for name in ("gpu", "versions", "card")} | roofs)
+        header = {name: value for name, value in content.items() if name != "rows"}
+        run = _checked(Run, header | roofs | {"card": content["card"]})
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks {error}") from error
     except (TypeError, ValueError, OverflowError) as error:

@@ -7,23 +7,32 @@ import torch
 
 from tileattn.files import library_versions
 from tileattn.gpu import gpu_of
-from tileattn.runtime import INTERPRETING
+from tileattn.runtime import executor_for
 from tileattn_bench import cuda
 from tileattn_bench.bench.results import Roofs, Run
-from tileattn_bench.cards import CARDS, DEFAULT_CARD, Card
+from tileattn_bench.cards import CARDS, Card
 
 COPY_BYTES, MATMUL_SIZE = 2**30, 8192
 
 
 def bench_device() -> torch.device:
-    return torch.device("cpu") if INTERPRETING else torch.device("cuda", torch.cuda.current_device())
+    """The CPU if the interpreter or the emulator is on, else the current card."""
+    try:
+        executor_for(cpu := torch.device("cpu"))
+    except ValueError:
+        return torch.device("cuda", torch.cuda.current_device())
+    return cpu
 
 
 def start_run(device: torch.device, card: Card | None = None) -> Run:
-    gpu = gpu_of(device).name if device.type == "cuda" else None
-    card = card or (card_of(gpu) if gpu else DEFAULT_CARD)
+    planned = gpu_of(device)
+    gpu = planned.name if device.type == "cuda" else None
+    card = card or (card_of(gpu) if gpu else next(each for each in CARDS.values() if each.arch == planned.arch))
     return Run(
         gpu=gpu,
+        executor=executor_for(device).name,
+        arch=planned.arch,
+        sm_count=planned.sm_count,
         versions=library_versions(),
         card=card.name if card else None,
         datasheet=Roofs(bandwidth=card.bandwidth, tflops=card.tflops) if card and card.tflops else None,

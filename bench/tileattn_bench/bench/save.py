@@ -26,7 +26,7 @@ def as_markdown(run: Run) -> str:
 
 def as_csv(run: Run) -> str:
     """One line a row, each with the run's header, so that files can be joined."""
-    header = {"format": FORMAT, "gpu": run.gpu, "card": run.card, **run.versions}
+    header = {"format": FORMAT, "gpu": run.gpu, "card": run.card, **run.versions, "executor": run.executor}
     lines = [{"table": None} | row.pop("case") | row | header for row in run.as_document()["rows"]]
     text = io.StringIO()
     writer = csv.writer(text)

@@ -1,5 +1,6 @@
 """The cases of each table: the defaults, with the user's options laid over them."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -39,29 +40,37 @@ ON_GPU = {
     "prefill": sweep("prefill", seq=[128, 256, 512, K, 2 * K, 4 * K, 8 * K, 16 * K]),
     "backward": sweep("backward", seq=[K, 4 * K, 16 * K]),
 }
-ON_CPU = {
-    "memory": [
-        *sweep("prefill", seq=[256, 512, K, 2 * K], **SMALL_HEADS),
-        *sweep("backward", seq=[256, 512], **SMALL_HEADS),
-        *sweep("decode", seq=[K, 4 * K], kv_dtype=CACHES, **SMALL_HEADS),
-    ],
-    "bandwidth": [
-        *sweep("decode", batch=4, seq=K, lengths=["even", "ragged"], kv_dtype=CACHES, **SMALL_HEADS),
-        *sweep("decode", batch=4, seq=K, kv_dtype="fp8", step=True, **SMALL_HEADS),
-        *sweep("decode", batch=8, seq=4 * K, lengths="skewed", **SMALL_HEADS),
-    ],
-    "prefill": sweep("prefill", seq=[128, 256, 512, K], **SMALL_HEADS),
-    "backward": sweep("backward", seq=[128, 256], **SMALL_HEADS),
-}
 
 
-def choose_cases(tables: list[str], given: Fields, *, on_gpu: bool) -> dict[str, list[Case]]:
+def _on_cpu(decode_seq: int) -> dict[str, list[Fields]]:
+    decode = functools.partial(sweep, "decode", **SMALL_HEADS)
+    return {
+        "memory": [
+            *sweep("prefill", seq=[256, 512, K, 2 * K], **SMALL_HEADS),
+            *sweep("backward", seq=[256, 512], **SMALL_HEADS),
+            *decode(seq=[decode_seq, 4 * decode_seq], kv_dtype=CACHES),
+        ],
+        "bandwidth": [
+            *decode(batch=4, seq=decode_seq, lengths=["even", "ragged"], kv_dtype=CACHES),
+            *decode(batch=4, seq=decode_seq, kv_dtype="fp8", step=True),
+            *decode(batch=8, seq=4 * decode_seq, lengths="skewed"),
+        ],
+        "prefill": sweep("prefill", seq=[128, 256, 512, K], **SMALL_HEADS),
+        "backward": sweep("backward", seq=[128, 256], **SMALL_HEADS),
+    }
+
+
+INTERPRETED = _on_cpu(decode_seq=K)
+EMULATED = _on_cpu(decode_seq=16 * K)  # long enough to give every program of a whole card some keys
+
+
+def choose_cases(tables: list[str], given: Fields, *, on_gpu: bool, emulated: bool = False) -> dict[str, list[Case]]:
     """Options that describe a cache reach the decode cases, and the prefill table when it is the only one."""
     chosen = {}
     for table in tables:
         cases: list[Case] = []
         for options in sweep("", **given):
-            defaults = (ON_GPU if on_gpu else ON_CPU)[table]
+            defaults = (ON_GPU if on_gpu else EMULATED if emulated else INTERPRETED)[table]
             cases += _overlay(defaults, options, all_paged=len(tables) == 1 and table != "memory")
         chosen[table] = list(dict.fromkeys(cases))
     unused = [name for name in PAGED_ONLY if name in given]

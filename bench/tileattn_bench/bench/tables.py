@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tileattn_bench.bench.results import OURS, TABLES, Roofs, Row, Run
+from tileattn_bench.cards import CARDS
+from tileattn_bench.executor import NO_EMULATOR
 from tileattn_bench.output import print_table
 from tileattn_bench.units import format_bytes, format_count
 from tileattn_bench.workload import KERNELS, Case
@@ -83,10 +85,21 @@ def _heading(run: Run) -> list[str]:
     if run.measured:
         lines.append(f"Roofs measured in this run (device copy, bf16 matmul): {describe(run.measured)}")
     else:
-        lines.append(
-            "No time or bandwidth is shown, because only a GPU can give one. The kernels ran in the interpreter."
-        )
+        lines += ["No time or bandwidth is shown, because only a GPU can give one.", *_what_ran(run)]
     return lines + ([f"{run.card} datasheet: {describe(run.datasheet)}"] if run.datasheet else [])
+
+
+def _what_ran(run: Run) -> Iterator[str]:
+    if run.executor == "emulator":
+        yield f"The kernels were compiled for {run.target}, with its configs and limits, and ran in the emulator."
+        card = CARDS.get(run.card or "")
+        if card and card.arch != run.arch:
+            yield f"The emulator has no sm_{card.arch}, so only the datasheet is the {card.name}'s."
+        return
+    planned = f", with configs for {run.target}" if run.arch else ""
+    yield f"The kernels' source ran in the interpreter{planned}. Nothing was compiled or checked to fit."
+    if run.fallback:
+        yield f"{NO_EMULATOR} {run.fallback}"
 
 
 def _title(name: str, cases: Iterable[Case]) -> str:

@@ -11,6 +11,7 @@ import torch
 from tileattn.files import write_atomically
 from tileattn_bench import costs, cuda
 from tileattn_bench.bench.peers import PEERS
+from tileattn_bench.bench.roofs import bench_device
 from tileattn_bench.output import print_json, print_table
 from tileattn_bench.peak import record
 from tileattn_bench.profile.owners import Owner, owners
@@ -33,11 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = bench_device()
     case = _case(args, device)
     try:
         call = _call(Workload(case, device), args.impl, parse_config(args.config or "", case.kernel))
-        if device.type == "cuda":
+        if args.execution.executor != "interpreter":
             call()  # compiles, and sets up workspaces that last
         profiler = record(call, device)
         if args.snapshot:
