@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -21,5 +24,19 @@ def command(capsys):
             return out
         assert status == 0, err
         return json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+@pytest.fixture
+def fresh_bench():
+    """Runs `tileattn bench` in a new process with no GPU, since one that interprets cannot emulate."""
+
+    def run(words, *more, status=0, **variables):
+        unset = dict.fromkeys(["TRITON_INTERPRET", "TILEATTN_EMULATE", "CUDA_VISIBLE_DEVICES"], "")
+        arguments = [sys.executable, "-m", "tileattn_bench", "bench", *words.split(), *more]
+        process = subprocess.run(arguments, env=os.environ | unset | variables, capture_output=True, text=True)
+        assert process.returncode == status, process.stderr
+        return process
 
     return run

@@ -2,9 +2,6 @@
 
 import csv
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -169,26 +166,14 @@ def test_figures_of_different_executors_are_not_marked_as_changes(command, reque
         assert ("different executors" in command("bench compare", old, new)) == (executor == "emulator")
 
 
-def fresh_bench(words, *more, **variables):
-    """The emulator cannot run in a process that interprets, as this one does."""
-    environment = os.environ | {"TRITON_INTERPRET": "", "TILEATTN_EMULATE": "", "CUDA_VISIBLE_DEVICES": ""} | variables
-    arguments = [sys.executable, "-m", "tileattn_bench", "bench", *words.split(), *more]
-    return subprocess.run(arguments, env=environment, capture_output=True, text=True)
-
-
-def succeeded(process):
-    assert process.returncode == 0, process.stderr
-    return process.stdout
-
-
 needs_emulator = pytest.mark.skipif(bool(unavailable()), reason=str(unavailable()))
 ONE_PREFILL = "--table prefill --seq 128 --dim 16 --config block_m=64,block_n=32,num_warps=4"
 
 
 @needs_emulator
-def test_with_no_gpu_the_compiled_kernels_run_as_on_an_h100(command, tmp_path):
+def test_with_no_gpu_the_compiled_kernels_run_as_on_an_h100(command, fresh_bench, tmp_path):
     words = "--table bandwidth --batch 2 --seq 256 --dim 32 --lengths even --kv-dtype bf16 --no-step --save"
-    text = succeeded(fresh_bench(words, tmp_path / "run.json"))
+    text = fresh_bench(words, tmp_path / "run.json").stdout
     assert "compiled for sm_90 with 132 SMs" in text and command("bench --load", tmp_path / "run.json") == text
     saved = json.loads((tmp_path / "run.json").read_text())
     assert (saved["executor"], saved["gpu"], saved["measured"], saved["format"]) == ("emulator", None, None, 1)
@@ -199,26 +184,26 @@ def test_with_no_gpu_the_compiled_kernels_run_as_on_an_h100(command, tmp_path):
 
 
 @needs_emulator
-def test_a_named_card_brings_its_own_limits():
+def test_a_named_card_brings_its_own_limits(fresh_bench):
     """The option also overrules the environment."""
     words = "--executor emulator --gpu 4090 --table prefill --seq 256 --config block_m=16,block_n=128,num_stages=3"
-    process = fresh_bench(words, TRITON_INTERPRET="1")
+    process = fresh_bench(words, status=1, TRITON_INTERPRET="1")
     assert "sm_89 with 128 SMs" in process.stdout
-    assert process.returncode == 1 and "bytes of shared memory" in process.stderr and "101,376" in process.stderr
+    assert "bytes of shared memory" in process.stderr and "101,376" in process.stderr
 
 
 @needs_emulator
-def test_the_environment_names_the_architecture_when_the_emulator_lacks_the_cards():
-    text = succeeded(fresh_bench(f"{ONE_PREFILL} --gpu B200", TILEATTN_EMULATE="sm_80"))
+def test_the_environment_names_the_architecture_when_the_emulator_lacks_the_cards(fresh_bench):
+    text = fresh_bench(f"{ONE_PREFILL} --gpu B200", TILEATTN_EMULATE="sm_80").stdout
     assert all(words in text for words in ("sm_80 with 108 SMs", "The emulator has no sm_100", "B200 datasheet"))
 
 
-def test_with_no_c_compiler_the_interpreter_runs_unless_the_emulator_was_asked_for(tmp_path):
+def test_with_no_c_compiler_the_interpreter_runs_unless_the_emulator_was_asked_for(fresh_bench, tmp_path):
     bare = {"PATH": str(tmp_path), "CC": "", "TRITON_CACHE_DIR": str(tmp_path)}
-    text = succeeded(fresh_bench(ONE_PREFILL, **bare))
+    text = fresh_bench(ONE_PREFILL, **bare).stdout
     assert "ran in the interpreter" in text and "cannot run here" in text and "C compiler" in text
-    refused = fresh_bench(f"{ONE_PREFILL} --executor emulator", **bare)
-    assert refused.returncode == 1 and "C compiler" in refused.stderr and len(refused.stderr.splitlines()) == 1
+    refused = fresh_bench(f"{ONE_PREFILL} --executor emulator", status=1, **bare)
+    assert "C compiler" in refused.stderr and len(refused.stderr.splitlines()) == 1
 
 
 @needs_emulator
@@ -232,8 +217,8 @@ def test_an_executor_that_cannot_be_had_is_an_error(command, monkeypatch):
 
 @needs_emulator
 @pytest.mark.long
-def test_the_whole_default_run_in_the_emulator():
-    saved = json.loads(succeeded(fresh_bench("--json")))
+def test_the_whole_default_run_in_the_emulator(fresh_bench):
+    saved = json.loads(fresh_bench("--json").stdout)
     assert saved["executor"] == "emulator" and {row["table"] for row in saved["rows"]} == set(TABLES)
     assert {row["status"] for row in saved["rows"]} == {"ok"}
     for row in (row for row in saved["rows"] if row["table"] != "memory"):

@@ -1,6 +1,7 @@
 """tileattn bench accuracy"""
 
 import argparse
+import contextlib
 import importlib.util
 from functools import partial
 from pathlib import Path
@@ -11,15 +12,14 @@ import torch
 
 from tileattn_bench.accuracy.formats import FORMATS
 from tileattn_bench.accuracy.recall import FACTS, plant
+from tileattn_bench.executor import NO_EMULATOR, add_executor_argument, running
 from tileattn_bench.output import print_json, print_table
 from tileattn_bench.units import parse_count
 
 TOKENS = 2048
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-QUANTISERS = {
-    "kernels": "The model ran on tileattn's kernels and pages.",
-    "reference": "No kernel ran: K and V passed through the reference quantisers, which store the kernels' bytes.",
-}
+QUANTISERS = ("kernels", "reference")
+PLACES = {"cuda": "on the GPU", "emulator": "compiled, in the emulator", "interpreter": "in the interpreter"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,10 +30,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), metavar="NAME", help=", ".join(FORMATS))
     add("--facts", type=int, choices=range(len(FACTS) + 1), default=len(FACTS), help="planted for recall; 0 skips it")
     add("--dtype", choices=DTYPES, default="fp32", help="the model's type (default: fp32)")
-    add("--quantiser", choices=QUANTISERS, help="default: the kernels on a GPU, else the reference")
+    add("--quantiser", choices=QUANTISERS, help="default: kernels on a GPU or with the next two, else reference")
+    add("--kernel-dtype", choices=DTYPES, help="of the kernels' q, k and v (default: --dtype if 16-bit, else fp16)")
+    add_executor_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    executor = args.execution.executor
+    # On a CPU the kernels take minutes for each format, so they run only when an option asks for them.
+    wants_kernels = executor == "cuda" or "executor" in args or args.kernel_dtype
+    quantiser = args.quantiser or ("kernels" if wants_kernels else "reference")
+    if quantiser == "reference" and args.kernel_dtype:
+        raise ValueError("--quantiser reference runs no kernel, so it takes no --kernel-dtype")
+    kernel_dtype = args.kernel_dtype or ("fp16" if args.dtype == "fp32" else args.dtype)
+    if quantiser == "reference":
+        executor = kernel_dtype = None
     source = read_text(args.text)
     if not importlib.util.find_spec("transformers"):
         raise ImportError("accuracy needs transformers: pip install 'tileattn[hf]'")
@@ -50,18 +61,20 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the text must have 2 tokens or more, got {len(text)}")
     context, questions = plant(text, partial(tokenizer.encode, add_special_tokens=False), args.facts)
 
-    quantiser = args.quantiser or ("kernels" if torch.cuda.is_available() else "reference")
     formats = {name: FORMATS[name] for name in args.formats}
-    comparison = Comparison(args.model, DTYPES[args.dtype], formats, kernels=quantiser == "kernels")
-    quality = comparison.quality(text)
-    recall = comparison.recall(context, questions) if questions else {}
+    with running(args.execution) if executor else contextlib.nullcontext():
+        comparison = Comparison(args.model, DTYPES[args.dtype], formats, DTYPES.get(kernel_dtype))
+        quality = comparison.quality(text)
+        recall = comparison.recall(context, questions) if questions else {}
     rows = [{"format": name, **figures, "recall": recall.get(name, [])} for name, figures in quality.items()]
 
     if args.json:
         setting = {"model": args.model, "dtype": args.dtype, "tokens": len(text), "quantiser": quantiser}
-        print_json({**setting, "formats": rows})
+        how = {"executor": executor, "kernel_dtype": kernel_dtype, "fallback": args.execution.fallback}
+        print_json({**setting, **how, "formats": rows})
     else:
-        notes = ["KL and top-1 agreement are against the unquantised row, averaged over tokens.", QUANTISERS[quantiser]]
+        notes = ["KL and top-1 agreement are against the unquantised row, averaged over tokens."]
+        notes += what_ran(executor, kernel_dtype, args.execution.fallback)
         title = f"{args.model} in {args.dtype}, {len(text):,} tokens"
         print_table([quality_row(row) for row in rows], title=title, notes=notes)
         if questions:
@@ -70,6 +83,16 @@ def run(args: argparse.Namespace) -> int:
             )
             print_table([recall_row(row) for row in rows], title=title)
     return 0
+
+
+def what_ran(executor: str | None, kernel_dtype: str | None, fallback: str | None) -> list[str]:
+    if not executor:
+        return [
+            "No kernel ran: K and V passed through the reference quantisers, which store the kernels' bytes.",
+            "--quantiser kernels runs them, with a GPU or without.",
+        ]
+    note = f"The cache formats ran on tileattn's pages and its {kernel_dtype} kernels, {PLACES[executor]}."
+    return [note, f"{NO_EMULATOR} {fallback}"] if fallback else [note]
 
 
 def read_text(path: Path | None) -> str:

@@ -28,6 +28,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     "bf16-model": Format(torch.bfloat16, whole_model=True),
+    "fp16": Format(torch.float16),  # what the kernels cost with nothing quantised
     "e5m2": Format(torch.float8_e5m2),
     "fp8-scale-1": Format(torch.float8_e4m3fn, scale=1.0),
     "fp8": Format(torch.float8_e4m3fn),

@@ -1,5 +1,7 @@
 """Runs one text through a model once for each cache format, and compares the predictions."""
 
+import copy
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from tileattn_bench.accuracy.formats import Format
 from tileattn_bench.accuracy.recall import Question
 from tileattn_bench.accuracy.simulated import SimulatedCache
+from tileattn_bench.bench.roofs import bench_device
 
 CHUNK = 128  # tokens a forward pass; the first chunk is the prompt that sets the K offset
 BASELINE = "unquantised"
@@ -31,19 +34,29 @@ def cache_keyword(model: Any) -> str:
 
 
 class Comparison:
-    """The baseline is the model in `dtype` on transformers' own cache."""
+    """The baseline is the model in `dtype` on transformers' own cache and attention.
 
-    def __init__(self, name: str, dtype: torch.dtype, formats: Mapping[str, Format], kernels: bool) -> None:
+    The cache formats run on our kernels in `kernel_dtype`, or if that is None through the reference quantisers.
+    """
+
+    def __init__(
+        self, name: str, dtype: torch.dtype, formats: Mapping[str, Format], kernel_dtype: torch.dtype | None
+    ) -> None:
         self.formats = {BASELINE: Format(dtype, whole_model=True), **formats}
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.dtype, self.kernels = dtype, kernels
-        if kernels:
+        self.device = bench_device() if kernel_dtype else torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.dtype, self.kernel_dtype = dtype, kernel_dtype
+        # transformers' default attention leaves a softcap out.
+        capped = getattr(AutoConfig.from_pretrained(name).get_text_config(), "attn_logit_softcapping", None)
+        load = functools.partial(AutoModelForCausalLM.from_pretrained, attn_implementation="eager" if capped else None)
+        kinds = {form.dtype for form in self.formats.values() if form.whole_model}
+        self.models = {kind: load(name, dtype=kind).to(self.device) for kind in kinds}
+        self.on_formats = self.models[dtype]
+        if kernel_dtype:
             import tileattn.hf  # noqa: F401
-        attention = "tileattn" if kernels else None
-        self.models = {
-            kind: AutoModelForCausalLM.from_pretrained(name, dtype=kind, attn_implementation=attention).to(self.device)
-            for kind in {form.dtype for form in self.formats.values() if form.whole_model}
-        }
+
+            # A copy that shares the weights, and differs only in its attention.
+            self.on_formats = copy.deepcopy(self.on_formats, {id(each): each for each in self.on_formats.parameters()})
+            self.on_formats.set_attn_implementation("tileattn")
         self.layers: list[tuple[int, int]] = []  # (kv_heads, dim), as the last run found them
 
     def quality(self, text: list[int]) -> dict[str, dict[str, Any]]:
@@ -81,7 +94,7 @@ class Comparison:
         chunks = list(zip(tokens.split(CHUNK), tokens.roll(-1).split(CHUNK), strict=True))
         for chunk, following in tqdm(chunks, desc=title, unit="chunk", leave=False, disable=None):
             for name, form in self.formats.items():
-                model = self.models[form.dtype if form.whole_model else self.dtype]
+                model = self.models[form.dtype] if form.whole_model else self.on_formats
                 logits = model(chunk[None], use_cache=True, **{cache_keyword(model): caches[name]}).logits[0]
                 log_probs = logits.double().log_softmax(-1)
                 if name == BASELINE:
@@ -96,8 +109,8 @@ class Comparison:
         config = self.models[self.dtype].config
         if form.whole_model:
             return DynamicCache(config=config)
-        if not self.kernels:
+        if not self.kernel_dtype:
             return SimulatedCache(config, form)
-        from tileattn.hf import PagedCache
+        from tileattn_bench.accuracy.narrowed import NarrowedCache
 
-        return PagedCache(config, dtype=form.dtype, scale=form.scale, rotate=form.rotate, k_offset=form.k_offset)
+        return NarrowedCache(config, form, self.kernel_dtype)

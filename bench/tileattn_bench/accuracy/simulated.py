@@ -24,6 +24,8 @@ class SimulatedCache(DynamicCache):
         return super().update(keys, values, layer_idx, *args, **kwargs)
 
     def _round_trip(self, x: Tensor, offset: Tensor | float) -> Tensor:
+        if self.form.dtype.itemsize > 1:
+            return x.to(self.form.dtype).to(x.dtype)
         rotate = hadamard if self.form.rotate else torch.clone
         scale = None if self.form.scale is None else torch.tensor(self.form.scale, device=x.device)
         stored = quantize(rotate(x.float() - offset), self.form.dtype, scale)
