@@ -1,11 +1,15 @@
 """Runs the manual: each page's Python blocks as one program, and its `tileattn` commands in order."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import tileattn
 from tileattn_bench.cli import main
 
 pytestmark = pytest.mark.interpreter  # on a card, the same commands take many minutes
@@ -33,7 +37,13 @@ def test_links_lead_somewhere_and_examples_run(page, tmp_path, monkeypatch):
     if "--plot" in blocks(page, "sh"):
         pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
-    exec(compile(blocks(page, "python"), page, "exec"), {})
+    if "emulator.card(" in blocks(page, "python"):  # this process interprets, and Triton reads a kernel from its file
+        if reason := tileattn.emulator.unavailable():
+            pytest.skip(reason)
+        Path("page.py").write_text(blocks(page, "python"))
+        subprocess.run([sys.executable, "page.py"], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+    else:
+        exec(compile(blocks(page, "python"), page, "exec"), {})
     for line in re.findall(r"^tileattn (.*)", blocks(page, "sh"), re.MULTILINE):
         more = " ".join(options for start, options in SHORTER.items() if line.startswith(start))
         assert main(shlex.split(f"{line} {more}", comments=True)) == 0, line

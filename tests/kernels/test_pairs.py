@@ -70,8 +70,9 @@ def case_of(row):
 
 
 CASES = [case_of(row) for row in covering(TRAINING) + covering(PAGED, applies)]
+IDS = [f"{n}-{case.call}-half{n % 2}" for n, case in enumerate(CASES)]  # `-k "not half0"` takes every other one
 
 
-@pytest.mark.parametrize("case", CASES, ids=[f"{n}-{case.call}" for n, case in enumerate(CASES)])
+@pytest.mark.parametrize("case", CASES, ids=IDS)
 def test_pairs(device, case):
     check(case, device)

@@ -1,4 +1,4 @@
-"""The core's library, and the structures of core/machine.h that Python fills."""
+"""The core's library, and the structures of core/abi.h that Python fills."""
 
 import ctypes
 import enum

@@ -19,8 +19,12 @@ static CUresult encode_tiled(CUtensorMap *out, CUtensorMapDataType type, cuuint3
                              const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
                              const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                              CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-    TensorMap map = {.address = (uint64_t)address, .last_axis = rank - 1, .type = type, .interleave = interleave,
-                     .swizzle = swizzle, .fills_nan = fill};
+    TensorMap map = {.address = (uint64_t)address,
+                     .last_axis = rank - 1,
+                     .type = type,
+                     .interleave = interleave,
+                     .swizzle = swizzle,
+                     .fills_nan = fill};
     for (unsigned axis = 0; axis < rank && axis < 5; axis++) {
         map.shape[axis] = shape[axis], map.box[axis] = box[axis], map.steps[axis] = steps[axis];
         if (axis) map.strides[axis - 1] = strides[axis - 1];

@@ -44,7 +44,8 @@ def _misfit(call: Call, launches: list[Launch]) -> str:
     """Why the card cannot run them, if it cannot. Finding out compiles them, which the launch would do anyway."""
     for launch in launches:
         if launch.choice and launch.programs:
-            key = launch.kernel.__name__, launch.constants["S"], launch.choice.config, call.index_dtype, call.gpu
+            kinds = tuple(map(type, launch.args))  # they show whether TMA is used
+            key = launch.kernel.__name__, launch.constants["S"], launch.choice.config, kinds, call.index_dtype, call.gpu
             if (misfit := _misfits.get(key)) is None:
                 misfit = _misfits[key] = _measure(call, launch)
             if misfit:

@@ -90,12 +90,14 @@ OP(float_arithmetic) {
     const Type type = TYPE(0);
     const Rounding rounding = rounding_of(i);
     bool is_directed_f64 = type.bits == 64 && rounding != NEAREST, flush = HAS(ftz);
-    if (is_directed_f64) fesetround(rounding == TOWARD_ZERO ? FE_TOWARDZERO : rounding == UPWARD ? FE_UPWARD : FE_DOWNWARD);
+    if (is_directed_f64)
+        fesetround(rounding == TOWARD_ZERO ? FE_TOWARDZERO : rounding == UPWARD ? FE_UPWARD : FE_DOWNWARD);
     FOR_LANES {
         uint64_t result = 0;
         for (int shift = 0; shift < type.bits * type.count; shift += type.bits) {
             double in[3] = {0};
-            for (int n = 1; n < MIN(i->operands, 4); n++) in[n - 1] = decode(flushed(OPERAND(n)[lane] >> shift, type, flush), type);
+            for (int n = 1; n < MIN(i->operands, 4); n++)
+                in[n - 1] = decode(flushed(OPERAND(n)[lane] >> shift, type, flush), type);
             double value = clamped(i, calculate(i, in[0], in[1], in[2]));
             result |= flushed(encode(value, type, rounding, false), type, flush) << shift;
         }
@@ -123,29 +125,25 @@ OP(copysign) {
 }
 
 // Zero counts as normal.
-OP(testp) {
-    FOR_LANES {
-        uint64_t bits = OPERAND(1)[lane];
-        double x = decode(bits, TYPE(0));
-        bool is_subnormal = x != 0 && fabs(x) < (TYPE(0).bits == 64 ? 0x1p-1022 : 0x1p-126);
-        OPERAND(0)[lane] = HAS(finite)       ? isfinite(x) != 0
-                           : HAS(infinite)   ? isinf(x) != 0
-                           : HAS(number)     ? !isnan(x)
-                           : HAS(notanumber) ? isnan(x) != 0
-                           : HAS(normal)     ? isfinite(x) && !is_subnormal
-                                             : is_subnormal;
-    }
+static bool is_in_class(const Instruction *i, double x) {
+    if (HAS(number) || HAS(notanumber)) return HAS(number) == (x == x);
+    if (!isfinite(x)) return HAS(infinite) && isinf(x);
+    bool is_subnormal = x != 0 && fabs(x) < (TYPE(0).bits == 64 ? 0x1p-1022 : 0x1p-126);
+    return HAS(finite) || (!HAS(infinite) && HAS(normal) != is_subnormal);
 }
+
+OP(testp) { FOR_LANES OPERAND(0)[lane] = is_in_class(i, decode(OPERAND(1)[lane], TYPE(0))); }
 
 // A comparison is the set of these outcomes for which it is true.
 enum { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
 
 static int true_outcomes(const Instruction *i) {
-    bool differs = HAS(ne) || HAS(neu) || HAS(num);
-    return LESS * (differs || HAS(lt) || HAS(le) || HAS(ltu) || HAS(leu) || HAS(lo) || HAS(ls)) |
-           GREATER * (differs || HAS(gt) || HAS(ge) || HAS(gtu) || HAS(geu) || HAS(hi) || HAS(hs)) |
-           EQUAL * (HAS(eq) || HAS(le) || HAS(ge) || HAS(equ) || HAS(leu) || HAS(geu) || HAS(ls) || HAS(hs) || HAS(num)) |
-           UNORDERED * (HAS(equ) || HAS(neu) || HAS(ltu) || HAS(leu) || HAS(gtu) || HAS(geu) || HAS(nan));
+    bool either = HAS(ne) || HAS(neu) || HAS(num);
+    bool less = either || HAS(lt) || HAS(le) || HAS(ltu) || HAS(leu) || HAS(lo) || HAS(ls);
+    bool greater = either || HAS(gt) || HAS(ge) || HAS(gtu) || HAS(geu) || HAS(hi) || HAS(hs);
+    bool equal = HAS(eq) || HAS(le) || HAS(ge) || HAS(equ) || HAS(leu) || HAS(geu) || HAS(ls) || HAS(hs) || HAS(num);
+    bool unordered = HAS(equ) || HAS(neu) || HAS(ltu) || HAS(leu) || HAS(gtu) || HAS(geu) || HAS(nan);
+    return less * LESS | equal * EQUAL | greater * GREATER | unordered * UNORDERED;
 }
 
 static int outcome(uint64_t a, uint64_t b, Type type, bool flush) {
@@ -188,7 +186,9 @@ static long double integer_value(uint64_t bits, Type type) {
 static uint64_t integer_to_float(long double exact, Type to, Rounding rounding) {
     double near = exact, error = exact - near;
     if (to.bits < 64) return encode(rounded_to_odd(near, error), to, rounding, false);
-    bool moves = rounding == UPWARD ? error > 0 : rounding == DOWNWARD ? error < 0 : rounding == TOWARD_ZERO && error * near < 0;
+    bool moves = rounding == UPWARD     ? error > 0
+                 : rounding == DOWNWARD ? error < 0
+                                        : rounding == TOWARD_ZERO && error * near < 0;
     return encode(moves ? nextafter(near, error > 0 ? INFINITY : -INFINITY) : near, to, rounding, false);
 }
 
@@ -196,7 +196,8 @@ static uint64_t integer_to_float(long double exact, Type to, Rounding rounding) 
 static uint64_t convert_float(const Instruction *i, uint64_t bits, Type to, Type from, Rounding rounding) {
     double x = decode(flushed(bits, from, HAS(ftz) && from.bits == 32), from);
     x = HAS(rni) ? nearbyint(x) : HAS(rzi) ? trunc(x) : HAS(rmi) ? floor(x) : HAS(rpi) ? ceil(x) : x;
-    if (to.exponent_bits) return flushed(encode(clamped(i, x), to, rounding, HAS(satfinite)), to, HAS(ftz) && to.bits == 32);
+    if (to.exponent_bits)
+        return flushed(encode(clamped(i, x), to, rounding, HAS(satfinite)), to, HAS(ftz) && to.bits == 32);
     if (isnan(x)) return from.bits == 64 || to.bits == 64 ? extend(1ull << (to.bits - 1), to) : 0;
     return saturated(x, to);
 }
@@ -212,7 +213,8 @@ OP(cvt) {
         uint64_t result = 0;
         if (!from.exponent_bits) {
             long double value = integer_value(OPERAND(1)[lane], from);
-            result = to.exponent_bits ? integer_to_float(HAS(sat) ? clamped(i, value) : value, to, rounding) : saturated(value, to);
+            result = to.exponent_bits ? integer_to_float(HAS(sat) ? clamped(i, value) : value, to, rounding)
+                                      : saturated(value, to);
         }
         // Of two sources, the first becomes the high half.
         for (int n = 0; from.exponent_bits && n < to.count; n++) {

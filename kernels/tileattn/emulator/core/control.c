@@ -13,12 +13,17 @@ OP(branch_by_index) {
 }
 
 // The operands are the function and the register for its return. Python has made the arguments plain copies.
-OP(call) { FOR_LANES OPERAND(1)[lane] = warp->pc[lane], warp->pc[lane] = OPERAND(0)[lane]; }
+OP(call) {
+    FOR_LANES OPERAND(1)[lane] = warp->pc[lane], warp->pc[lane] = OPERAND(0)[lane];
+}
 
 // To, from and size, in local memory.
 OP(copy_argument) {
     int size = OPERAND(2)[FIRST_LANE];
-    FOR_LANES memcpy(local_memory(warp, lane, OPERAND(0)[lane], size), local_memory(warp, lane, OPERAND(1)[lane], size), size);
+    FOR_LANES {
+        const uint8_t *from = local_memory(warp, lane, OPERAND(1)[lane], size);
+        memcpy(local_memory(warp, lane, OPERAND(0)[lane], size), from, size);
+    }
 }
 
 OP(exit) {
@@ -40,6 +45,8 @@ OP(assertion_failed) {
     fail(FAULT, "a device-side assertion failed: %s", (const char *)pointer_argument(warp, i, 0, FIRST_LANE));
 }
 
-OP(print) { FOR_LANES machine.launch.print(pointer_argument(warp, i, 0, lane), pointer_argument(warp, i, 1, lane)); }
+OP(print) {
+    FOR_LANES machine.launch.print(pointer_argument(warp, i, 0, lane), pointer_argument(warp, i, 1, lane));
+}
 
 OP(unsupported) { fail(UNSUPPORTED, "the emulator does not know <instruction:%d>", machine.pc); }

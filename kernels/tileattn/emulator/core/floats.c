@@ -16,7 +16,8 @@ double decode(uint64_t bits, Type type) {
     uint32_t infinity = ((1u << type.exponent_bits) - 1) << type.fraction_bits;
     if (is_e4m3(type) ? code == 0x7F : code > infinity) return NAN;
     if (!is_e4m3(type) && code == infinity) return sign ? -INFINITY : INFINITY;
-    uint32_t field = code >> type.fraction_bits, one = 1u << type.fraction_bits, bias = (1 << (type.exponent_bits - 1)) - 1;
+    uint32_t field = code >> type.fraction_bits, one = 1u << type.fraction_bits,
+             bias = (1 << (type.exponent_bits - 1)) - 1;
     uint64_t unit = (uint64_t)sign << 63 | (uint64_t)(1023 + MAX(field, 1) - bias - type.fraction_bits) << 52;
     return ((code & (one - 1)) | (field ? one : 0)) * decode(unit, F64);
 }
@@ -36,6 +37,7 @@ uint64_t encode(double x, Type type, Rounding rounding, bool saturate) {
 
     uint64_t code = ((uint64_t)(binade + bias - 1) << type.fraction_bits) + kept;  // a carry reaches the exponent
     uint64_t largest = is_e4m3(type) ? 0x7E : (((1ull << type.exponent_bits) - 1) << type.fraction_bits) - 1;
-    if (code > largest) code = largest + (!saturate && (isinf(x) || rounding == NEAREST || rounding == NEAREST_AWAY || is_away));
+    if (code > largest)
+        code = largest + (!saturate && (isinf(x) || rounding == NEAREST || rounding == NEAREST_AWAY || is_away));
     return (uint64_t)is_negative << (type.bits - 1) | code << padding(type);
 }

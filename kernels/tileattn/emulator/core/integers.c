@@ -85,8 +85,9 @@ OP(pick) {
     const Type type = TYPE(0);
     bool larger = HAS(max);
     if (type.count == 1) LANEWISE(is_less(a, b, type) == larger ? b : a);
-    else LANEWISE(((is_less(a, b, type) == larger ? b : a) & 0xFFFF) |
-                  ((is_less(a >> 16, b >> 16, type) == larger ? b : a) & 0xFFFF0000));
+    else
+        LANEWISE(((is_less(a, b, type) == larger ? b : a) & 0xFFFF) |
+                 ((is_less(a >> 16, b >> 16, type) == larger ? b : a) & 0xFFFF0000));
 }
 
 OP(popc) { LANEWISE(__builtin_popcountll(low_bits(a, TYPE(0).bits))); }
@@ -160,7 +161,8 @@ OP(dp4a) {
     const Type first = {8, 1, TYPE(0).is_signed}, second = {8, 1, TYPE(1).is_signed};
     FOR_LANES {
         uint64_t sum = OPERAND(3)[lane];
-        for (int n = 0; n < 32; n += 8) sum += extend(OPERAND(1)[lane] >> n, first) * extend(OPERAND(2)[lane] >> n, second);
+        for (int n = 0; n < 32; n += 8)
+            sum += extend(OPERAND(1)[lane] >> n, first) * extend(OPERAND(2)[lane] >> n, second);
         OPERAND(0)[lane] = sum;
     }
 }

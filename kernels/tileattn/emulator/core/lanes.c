@@ -1,4 +1,4 @@
-// Instructions that pass values among the lanes of a warp. The last operand of each is the mask of those that take part.
+// Instructions that pass values among the lanes of a warp. Their last operand is the mask of those that take part.
 #include "machine.h"
 
 static Mask members_of(Warp *warp, const Instruction *i, int lane) {
@@ -13,7 +13,10 @@ OP(shfl) {
     FOR_LANES {
         int own = lane, step = OPERAND(2)[lane] & 31, limits = OPERAND(3)[lane], segment = limits >> 8 & 31;
         int edge = (own & segment) | (limits & 31 & ~segment);
-        int other = HAS(bfly) ? own ^ step : HAS(up) ? own - step : HAS(down) ? own + step : (own & segment) | (step & ~segment);
+        int other = HAS(bfly)   ? own ^ step
+                    : HAS(up)   ? own - step
+                    : HAS(down) ? own + step
+                                : (own & segment) | (step & ~segment);
         bool in_range = HAS(up) ? other >= edge : other <= edge;
         other = in_range ? other : own;
         OPERAND(0)[lane] = (members_of(warp, i, lane) & mask) >> other & 1 ? values[other] : ~0ull;  // else undefined
@@ -27,9 +30,8 @@ OP(redux) {
         Mask members = members_of(warp, i, lane) & mask;
         int first = __builtin_ctz(members);
         results[lane] = first < (int)lane ? results[first] : OPERAND(1)[lane];
-        if (first == (int)lane)
-            FOR_BITS(other, members & (members - 1))
-                results[lane] = combine(i, TYPE(0), results[lane], OPERAND(1)[other], false);
+        FOR_BITS(other, first == (int)lane ? members & (members - 1) : 0)
+            results[lane] = combine(i, TYPE(0), results[lane], OPERAND(1)[other], false);
     }
     FOR_LANES OPERAND(0)[lane] = results[lane];
 }

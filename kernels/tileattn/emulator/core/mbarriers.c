@@ -49,7 +49,8 @@ OP(mbarrier_init) {
             MBarrier **place = &program->mbarriers[program->mbarrier_count++];
             if (!*place) *place = allocate(sizeof(MBarrier));
         }
-        *mbarrier_of(program, agent) = (MBarrier){.address = address, .is_live = true, .count = count, .pending = count};
+        *mbarrier_of(program, agent) =
+            (MBarrier){.address = address, .is_live = true, .count = count, .pending = count};
     }
 }
 
@@ -69,7 +70,8 @@ static void complete_phase(Program *program, int agent) {
     // A wait sees only the phase's parity, so a warp that could be late for a whole phase would hang.
     for (int id = 0; id < machine.launch.warps; id++)
         if (barrier->waits[id].time > barrier->gathering.seen[WARP_AGENT + id])
-            fail(HAZARD, "the mbarrier at offset %d can complete a second phase before warp %d has seen the first<pc:%d>",
+            fail(HAZARD,
+                 "the mbarrier at offset %d can complete a second phase before warp %d has seen the first<pc:%d>",
                  barrier->address - SHARED_START, id, barrier->waits[id].pc);
     memset(barrier->waits, 0, sizeof barrier->waits);
     barrier->gathering.seen[agent] = program->time[agent]++;

@@ -84,7 +84,8 @@ static void add_group(int row, int column, int first, Adder adder, Type type) {
     for (int k = first; k <= last; k++) largest = larger(largest, a[k].exponent[place] + b[k].exponent);
     Ints shift = adder.aligned_bits - largest;
     for (int k = first; k <= last; k++)
-        total += AS(Ints, a[k].significand[place] * b[k].significand * power_of_two(a[k].exponent[place] + b[k].exponent + shift));
+        total += AS(Ints, a[k].significand[place] * b[k].significand *
+                              power_of_two(a[k].exponent[place] + b[k].exponent + shift));
     Ints kept = AS(Ints, old.significand * power_of_two(old.exponent + shift));
     Doubles value = (AS(Doubles, total) + AS(Doubles, kept)) * (Doubles)(AS(Longs, 1023 - shift) << 52);
 
@@ -109,11 +110,13 @@ static void add_group(int row, int column, int first, Adder adder, Type type) {
 static uint64_t exact_dot(const Instruction *i, int row, int column) {
     if (left.type.exponent_bits) {
         double sum = decode(sums[row][column], F64);
-        for (int k = 0; k < FORM->k; k++) sum = fma(decode(left.bits[k][row], F64), decode(right.bits[k][column], F64), sum);
+        for (int k = 0; k < FORM->k; k++)
+            sum = fma(decode(left.bits[k][row], F64), decode(right.bits[k][column], F64), sum);
         return encode(sum, F64, NEAREST, false);
     }
     int64_t sum = (int32_t)sums[row][column];
-    for (int k = 0; k < FORM->k; k++) sum += extend(left.bits[k][row], left.type) * extend(right.bits[k][column], right.type);
+    for (int k = 0; k < FORM->k; k++)
+        sum += extend(left.bits[k][row], left.type) * extend(right.bits[k][column], right.type);
     return HAS(satfinite) ? MAX(MIN(sum, INT32_MAX), INT32_MIN) : sum;
 }
 

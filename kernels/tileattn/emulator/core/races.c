@@ -1,4 +1,4 @@
-// Remembers who touched each byte, and reports an access that nothing orders after an earlier one that it conflicts with.
+// Remembers who touched each byte, and reports two conflicting accesses that nothing orders.
 #include "machine.h"
 
 enum { READS, WRITES, ATOMIC_READS, ATOMIC_WRITES };  // a Cell's lists
@@ -86,8 +86,8 @@ static _Noreturn void race(const Actor *actor, const char *verb, uint64_t addres
     if (is_shared(address)) explain("shared memory at offset %u", (uint32_t)address - SHARED_START);
     else explain("global memory at <address:%lu>", address);
     if (!lack) lack = is_foreign ? "release and acquire" : old->agent < COPY_AGENT ? "barrier" : "wait and barrier";
-    fail(HAZARD, ", with no %s to order it after the %s by %s of program %s<pc:%d>", lack, earlier, agent_name(old->agent),
-         program_name(old->program), old->pc);
+    fail(HAZARD, ", with no %s to order it after the %s by %s of program %s<pc:%d>", lack, earlier,
+         agent_name(old->agent), program_name(old->program), old->pc);
 }
 
 void check_read(const Actor *actor, Cell *cell, uint16_t bytes, uint64_t address, bool is_global) {
@@ -99,11 +99,13 @@ void check_read(const Actor *actor, Cell *cell, uint16_t bytes, uint64_t address
             if (!(old->bytes & bytes & ~visible)) continue;
             bool needs_fence = actor->through_proxy && !is_global && old->agent < COPY_AGENT;
             bool ordered = is_ordered(actor, old);
-            if (ordered && !(needs_fence && old->time > actor->clock->fenced[old->agent])) visible |= old->bytes & bytes;
+            if (ordered && !(needs_fence && old->time > actor->clock->fenced[old->agent]))
+                visible |= old->bytes & bytes;
             else if (pass) race(actor, "reads", address, old, WRITES, ordered ? "fence.proxy.async" : NULL);
         }
     }
-    for (uint32_t number = actor->is_atomic ? 0 : cell->lists[ATOMIC_WRITES]; number; number = access_at(number)->next) {
+    for (uint32_t number = actor->is_atomic ? 0 : cell->lists[ATOMIC_WRITES]; number;
+         number = access_at(number)->next) {
         const Access *old = access_at(number);
         if (old->bytes & bytes && !is_ordered(actor, old)) race(actor, "reads", address, old, ATOMIC_WRITES, NULL);
     }

@@ -28,7 +28,8 @@ void fail(Status status, const char *format, ...) {
     va_start(arguments, format);
     append(format, arguments);
     va_end(arguments);
-    explain("\n  in warp %d of program %s<pc:%d>", machine.warp->id, program_name(machine.warp->program->id), machine.pc);
+    explain("\n  in warp %d of program %s<pc:%d>", machine.warp->id, program_name(machine.warp->program->id),
+            machine.pc);
     stop(status);
 }
 

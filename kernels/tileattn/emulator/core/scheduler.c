@@ -58,17 +58,26 @@ static Program *new_program(void) {
 static void start_warp(Program *program, int id) {
     const Launch *launch = &machine.launch;
     Warp *warp = &program->warps[id];
-    *warp = (Warp){program, id, ALL_LANES, .registers = warp->registers, .local = warp->local,
-                   .written_at = warp->written_at, .register_limit = machine.kernel.thread_registers};
+    *warp = (Warp){.program = program,
+                   .id = id,
+                   .alive = ALL_LANES,
+                   .registers = warp->registers,
+                   .local = warp->local,
+                   .written_at = warp->written_at,
+                   .register_limit = machine.kernel.thread_registers};
     memset(warp->written_at, 0, machine.kernel.registers * sizeof *warp->written_at);
     warp->clock.seen[WARP_AGENT + id] = 1;
     Register *registers = warp->registers;
-    for (int lane = 0; lane < LANES; lane++)
-        warp->pc[lane] = machine.kernel.entry, registers[LANE_ID][lane] = lane, registers[TID_X][lane] = id * LANES + lane;
+    for (int lane = 0; lane < LANES; lane++) {
+        warp->pc[lane] = machine.kernel.entry;
+        registers[LANE_ID][lane] = lane, registers[TID_X][lane] = id * LANES + lane;
+    }
     fill(registers[WARP_ID], id), fill(registers[NTID_X], launch->warps * LANES);
     fill(registers[SM_ID], program->id % launch->sm_count), fill(registers[SM_COUNT], launch->sm_count);
-    for (int64_t axis = 0, rest = program->id; axis < 3; rest /= launch->grid[axis++])
-        fill(registers[CTAID_X + axis], rest % launch->grid[axis]), fill(registers[NCTAID_X + axis], launch->grid[axis]);
+    for (int64_t axis = 0, rest = program->id; axis < 3; rest /= launch->grid[axis++]) {
+        fill(registers[CTAID_X + axis], rest % launch->grid[axis]);
+        fill(registers[NCTAID_X + axis], launch->grid[axis]);
+    }
 }
 
 static Program *start_program(int64_t id) {
@@ -145,7 +154,8 @@ static void take_turn(Warp *warp) {
         int32_t pc = INT32_MAX, meeting = INT32_MAX;
         FOR_BITS(lane, warp->alive & ~blocked) pc = MIN(pc, warp->pc[lane]);
         Mask lanes = lanes_at(warp, pc);
-        FOR_BITS(lane, warp->alive & ~lanes) if (warp->pc[lane] > pc) meeting = MIN(meeting, warp->pc[lane]);
+        FOR_BITS(lane, warp->alive & ~lanes)
+            if (warp->pc[lane] > pc) meeting = MIN(meeting, warp->pc[lane]);
         bool has_jumped = false;
         while (pc != meeting && budget > 0 && !has_jumped) {
             const Instruction *i = &machine.kernel.code[machine.pc = pc];
@@ -203,7 +213,8 @@ static bool run_program(Program *program, uint64_t until) {
 static _Noreturn void report_endless(void) {
     explain("for %d instructions no program has read a new address or changed global memory", PATIENCE);
     if (next_id < machine.programs)
-        explain(". %d programs are resident, and the other %ld cannot start until one ends", seated, machine.programs - next_id);
+        explain(". %d programs are resident, and the other %ld cannot start until one ends", seated,
+                machine.programs - next_id);
     for (int n = 0, shown = 0; n < seated && shown < 3; n++) {
         const Program *program = seats[n].program;
         if (!program) continue;
@@ -229,7 +240,8 @@ Status run_slice(void) {
     if (!seats) seats = allocate(machine.launch.resident * sizeof *seats), start_ordering(), start_races();
     int schedule = machine.launch.schedule;
     for (uint64_t until = machine.instructions + SLICE; machine.instructions < until;) {
-        while (seated < machine.launch.resident && next_id < machine.programs) seats[seated++] = (struct Seat){next_id++};
+        while (seated < machine.launch.resident && next_id < machine.programs)
+            seats[seated++] = (struct Seat){next_id++};
         if (!seated) return FINISHED;
         cursor %= seated;
         struct Seat *seat = &seats[schedule == 1 ? seated - 1 - cursor : cursor];

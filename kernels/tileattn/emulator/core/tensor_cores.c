@@ -5,7 +5,8 @@
 // then along k.
 static void read_fragment(Warp *warp, const Instruction *i, int operand, Matrix *matrix, int first_line, int halves) {
     int bits = matrix->type.bits, packed = MAX(32 / bits, 1);
-    if (LENGTH(operand) * 4 * packed != FORM->k * halves) fail(UNSUPPORTED, "a fragment of %d registers", LENGTH(operand));
+    if (LENGTH(operand) * 4 * packed != FORM->k * halves)
+        fail(UNSUPPORTED, "a fragment of %d registers", LENGTH(operand));
     for (int n = 0; n < LENGTH(operand); n++) {
         const uint64_t *values = ITEM(operand, n);
         int line = first_line + n % halves * 8, k = n / halves * 4 * packed;
@@ -61,7 +62,8 @@ static void read_described(Warp *warp, const Instruction *i, int operand, const 
             uint8_t chunk[CELL + 8] = {0};
             read_memory(actor, in_shared(swizzled(start + offset, span)), chunk, CELL, false);
             for (int n = 0; n < packed; n++)
-                memcpy(is_transposed ? &matrix->bits[row][column + n] : &matrix->bits[column + n][row], chunk + n * item, 8);
+                memcpy(is_transposed ? &matrix->bits[row][column + n] : &matrix->bits[column + n][row],
+                       chunk + n * item, 8);
         }
     }
 }

@@ -6,7 +6,8 @@
 enum { FIRST_FLOAT = 6, F32_FTZ = 10, FIRST_TF32 = 11 };
 static Type element_type(int type) {
     const Type floats[] = {F16, F32, F64, BF16, F32, F32, F32};
-    return type >= FIRST_FLOAT ? floats[type - FIRST_FLOAT] : (Type){8 * ELEMENT_BYTES[type], 1, type == 3 || type == 5};
+    return type >= FIRST_FLOAT ? floats[type - FIRST_FLOAT]
+                               : (Type){8 * ELEMENT_BYTES[type], 1, type == 3 || type == 5};
 }
 
 typedef union {

@@ -15,7 +15,8 @@ static void find_addresses(Warp *warp, const Instruction *i, Mask mask, int oper
 // Lanes that ask for the same address share one request.
 static bool is_first_request(const Register addresses, Mask mask, int lane) {
     if (is_shared(addresses[lane])) return false;
-    FOR_BITS(other, mask & ((1u << lane) - 1)) if (addresses[other] == addresses[lane]) return false;
+    FOR_BITS(other, mask & ((1u << lane) - 1))
+        if (addresses[other] == addresses[lane]) return false;
     return true;
 }
 
@@ -169,9 +170,13 @@ OP(load_matrix) {
     uint16_t matrices[4][8][8];
     for (int row = 0; row < 8 * LENGTH(0); row++)
         read_memory(&actor, row_address(warp, i, 1, row), matrices[row / 8][row % 8], 16, false);
-    for (int n = 0; n < LENGTH(0); n++)
-        FOR_LANES ITEM(0, n)[lane] = *element_of(matrices[n], lane, 0, HAS(trans)) |
-                                     (uint32_t)*element_of(matrices[n], lane, 1, HAS(trans)) << 16;
+    for (int n = 0; n < LENGTH(0); n++) {
+        FOR_LANES {
+            uint32_t low = *element_of(matrices[n], lane, 0, HAS(trans));
+            uint32_t high = *element_of(matrices[n], lane, 1, HAS(trans));
+            ITEM(0, n)[lane] = high << 16 | low;
+        }
+    }
 }
 
 OP(store_matrix) {
