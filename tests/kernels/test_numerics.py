@@ -71,6 +71,7 @@ def give_equal_scores(call, score):
         call.options["sinks"].fill_(-torch.inf)
 
 
+@pytest.mark.compiled  # only compiled code fuses a multiply and an add
 @each("case", FORWARD | {"softcap": DENSE.but(dtype=BF16, softcap=1e12)})
 def test_q_and_k_of_size_1e5(device, case):
     """One key takes all the weight, so the output is as exact as its type, however wrong the naive one is."""
@@ -108,6 +109,7 @@ def test_sinks_at_the_ends_of_fp32(device, case, sink):
     assert_matches_reference(call.kernel(), call)
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("lse", [-FP32_MAX, -1e31, FP32_MAX])
 def test_merging_states_of_any_lse(device, lse):
     outs, lses = torch.randn(2, 5, 16, device=device), torch.full((2, 5), lse, device=device, requires_grad=True)
@@ -118,6 +120,7 @@ def test_merging_states_of_any_lse(device, lse):
         torch.testing.assert_close(torch.autograd.grad(joined.sum(), lses)[0], torch.full_like(lses, 0.5))
 
 
+@pytest.mark.compiled
 @each("case", TRAINING | {"alibi": BACKWARD.but(alibi="head")})
 @pytest.mark.parametrize("size", [30, 500, 10_000])
 def test_gradients_with_large_fp16_scores(device, case, size):

@@ -1,4 +1,4 @@
-"""The inline PTX, on every pair of codes. A card runs the snippets, and the interpreter evaluates their text."""
+"""The inline PTX, on every pair of codes. Compiled code runs it, and the interpreter evaluates its text."""
 
 import pytest
 import torch
@@ -9,6 +9,8 @@ from support.case import E4M3, E5M2, INT8
 from tileattn.device.spec import Spec
 from tileattn.device.unpack import unpack
 from tileattn.gpu import gpu_of
+
+pytestmark = pytest.mark.compiled
 
 
 @triton.jit
