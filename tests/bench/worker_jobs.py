@@ -28,6 +28,18 @@ def act(action):
     return os.getpid(), triton.knobs.runtime.interpret
 
 
+def act_on_sample(sample):
+    case = sample.case
+    return str(act("hang" if case.kv_dtype == "e5m2" else "fault" if case.rotate else "abort" if case.softcap else ""))
+
+
+def cache_keys(order):
+    from tileattn.device.backward import dq_kernel
+    from tileattn.device.decode import decode_kernel
+
+    return {kernel.__name__: kernel.cache_key for kernel in [dq_kernel, decode_kernel][::order]}
+
+
 def nothing(case):
     pass
 
