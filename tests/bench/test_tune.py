@@ -150,7 +150,7 @@ def test_an_interrupted_run_resumes_unless_its_timings_no_longer_hold(card, monk
     assert card.tune() == 130
     card.time = lambda job: card.usual(job.config)
     if change == "source":
-        monkeypatch.setattr(progress, "_source_digest", lambda: "edited")
+        monkeypatch.setattr(progress, "source_digest", lambda: "edited")
     if change == "card":
         card.table.unlink()
         monkeypatch.setattr(command, "_card", lambda: GPU._replace(name="Other GPU"))

@@ -1,1 +1,1 @@
-"""scripts/gpu-check: everything that needs a card, in stages."""
+"""scripts/gpu-check: everything that needs a card, within a budget."""

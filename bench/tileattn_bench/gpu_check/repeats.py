@@ -1,70 +1,55 @@
-"""Each kernel, with its default config, must be right and then give the same bits again and again."""
+"""Each kernel must be right, and then give the same bits again: once in the smoke test, and many times later."""
 
-import dataclasses
-import sys
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tileattn_bench import cuda
 from tileattn_bench.bench.roofs import bench_device
-from tileattn_bench.workload import Case, Check, Workload
+from tileattn_bench.gpu_check.calls import Sample, checked, results
+from tileattn_bench.gpu_check.samples import run_each
+from tileattn_bench.gpu_check.turn import Turn
 
-REPEATS = 1000
-CASES = [
-    Case(kernel="prefill", batch=2, seq=2000),
-    Case(kernel="backward", batch=2, seq=2000),
-    Case(kernel="prefill", batch=2, seq=2000, kv_dtype="int8", lengths="ragged", q_len=150, window=200),
-    Case(kernel="decode", batch=16, seq=8000, lengths="ragged"),
-    Case(kernel="decode", batch=16, seq=8000, lengths="skewed", kv_dtype="fp8", step=True),
-    Case(kernel="decode", batch=16, seq=8000, lengths="ragged", kv_dtype="int8", step=True, rotate=True, q_len=4),
-]
+REPEATS, REPEATS_WITHOUT_CARD = 1000, 2
 
 
-def differing_repeats(case: Case, device: torch.device, repeats: int, graph: bool) -> int:
-    work = Workload(case, device)
+def smoke(turn: Turn) -> None:
+    """The second call is the first that goes through the launch cache."""
+    run_each(turn, functools.partial(check_repeats, repeats=1), small=not turn.machine.has_card)
 
-    def call() -> list[Tensor]:
-        result = work.ours()()  # bound anew, so that a backward pass and its forward pass share a stream
-        return [result] if isinstance(result, Tensor) else list(result)
 
+def repeat(turn: Turn) -> None:
+    card = turn.machine.has_card
+    function = functools.partial(check_repeats, repeats=REPEATS if card else REPEATS_WITHOUT_CARD, graph=card)
+    run_each(turn, function, small=not card)
+
+
+def check_repeats(sample: Sample, repeats: int, graph: bool = False) -> str:
+    work = sample.on(bench_device())
+    call = functools.partial(results, work)
     first = call()
-    verdict = Check(work)(first)
-    if not verdict.ok:
-        raise ArithmeticError(f"off by {verdict.error:.3g}, and {verdict.limit:.3g} is allowed")
-    again: Callable[[], Any] = call
+    error, limit = checked(work, first)
+    _require_same(first, call, repeats, "calls")
     if graph:
-        replay, results = cuda.capture(call)
+        replay, outputs = cuda.capture(call)
 
-        def again() -> list[Tensor]:
-            for result in results:
-                result.fill_(torch.nan)
+        def replayed() -> list[Tensor]:
+            for output in outputs:
+                output.fill_(torch.nan)
             replay()
-            return results
+            return outputs
 
-    return sum(not all(map(torch.equal, again(), first)) for _ in range(repeats))
-
-
-def main(small: bool) -> int:
-    """Small cases run twice and with no graph, which suits a sanitizer or the interpreter."""
-    device, failures = bench_device(), 0
-    for case in CASES:
-        if small:
-            case = dataclasses.replace(case, batch=2, seq=300, heads=4, kv_heads=1)
-        for graph in (False,) if small else (False, True):
-            repeats = 1 if small else REPEATS
-            try:
-                differing = differing_repeats(case, device, repeats, graph)
-                outcome = f"{differing} of {repeats} {'replays' if graph else 'repeats'} differ"
-            except Exception as error:
-                differing, outcome = 1, f"{type(error).__name__}: {error}"
-            failures += differing > 0
-            print(f"{case}: {outcome}", flush=True)
-    print(f"{failures} failed")
-    return int(failures > 0)
+        _require_same(first, replayed, repeats, "graph replays")
+    again = f"{repeats:,} more calls" + f" and {repeats:,} graph replays" * graph if repeats > 1 else "a second call"
+    return f"error {error:.2g} of {limit:.2g} allowed; the same bits in {again}"
 
 
-if __name__ == "__main__":
-    sys.exit(main(small="--small" in sys.argv))
+def _require_same(first: list[Tensor], again: Callable[[], list[Tensor]], repeats: int, what: str) -> None:
+    """The count stays on the device, so that calls follow each other as closely as they do in use."""
+    differing = torch.zeros((), dtype=torch.int32, device=first[0].device)
+    for _ in range(repeats):
+        differing += torch.stack([(new != old).any() for new, old in zip(again(), first, strict=True)]).any()
+    if differing:
+        raise ArithmeticError(f"{int(differing):,} of {repeats:,} {what} differ from the first call")

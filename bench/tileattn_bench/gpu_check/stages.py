@@ -1,73 +1,27 @@
-"""The commands of each stage, the most telling stage first."""
+"""The stages, the most telling first, and the time that each may take."""
 
-import sys
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-Command = list[str]
-
-# What the interpreter can say least about: inline PTX, real tiles on real shapes, exact bytes, graphs.
-TELLING = ("test_unpack", "test_on_a_card", "test_launches", "test_append", "test_hazards", "test_decode")
-TUNE_SECONDS = {"decode --kv-dtype bf16 fp8 int8": 200, "prefill": 90, "backward": 90}
+BUDGET = 540  # seconds, of one run
+HEADLINE_SECONDS = 175  # for the headline steps of one stage, so that the first run reaches those of every stage
 
 
-class Place(NamedTuple):
-    folder: Path
-    tests: Path
-    on_gpu: bool
+class Stage(NamedTuple):
+    function: str  # It takes a Turn. It is named and not imported, since importing torch counts against the budget.
+    share: int  # Seconds over all runs. A stage that needs more waits until the others have had theirs.
+    has_headline: bool = False
+    by_default: bool = True
 
 
-def _module(name: str, *arguments: object) -> Command:
-    return [sys.executable, "-m", name, *map(str, arguments)]
-
-
-def _pytest(*arguments: object) -> list[Command]:
-    return [_module("pytest", "-q", "-n", "auto", "--maxprocesses", 16, "--tb=short", *arguments)]
-
-
-def _telling(place: Place) -> list[Path]:
-    return [place.tests / "kernels" / f"{name}.py" for name in TELLING]
-
-
-def _other_tests(place: Place) -> list[Command]:
-    ignored = (f"--ignore={path}" for path in _telling(place))
-    return _pytest(place.tests / "kernels", place.tests / "test_examples.py", *ignored)
-
-
-def _repeats(place: Place) -> list[Command]:
-    return [_module("tileattn_bench.gpu_check.repeats", *([] if place.on_gpu else ["--small"]))]
-
-
-def _sanitize(tool: str, place: Place) -> list[Command]:
-    """Without torch's pooling each tensor is an allocation of its own, whose edges the tool knows. A CPU has ours."""
-    small = _module("tileattn_bench.gpu_check.repeats", "--small")
-    if not place.on_gpu:
-        return [["env", "TILEATTN_CHECK_ACCESS=1", *small]]
-    options = ["--tool", tool, "--error-exitcode", "1", "--target-processes", "all"]
-    return [["compute-sanitizer", *options, "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *small]]
-
-
-def _targets(part: str, place: Place) -> list[Command]:
-    return [_module("tileattn_bench.gpu_check.targets", part, place.folder)]
-
-
-def _tune(place: Place) -> list[Command]:
-    table = place.folder / "tuned.json"
-    return [
-        _module("tileattn_bench", "tune", *kernel.split(), "--budget", seconds, "--table", table)
-        for kernel, seconds in TUNE_SECONDS.items()
-    ]
-
-
-STAGES: dict[str, Callable[[Place], list[Command]]] = {
-    "tests": lambda place: _pytest(*_telling(place)),
-    "decode-targets": partial(_targets, "decode"),
-    "prefill-targets": partial(_targets, "prefill"),
-    "repeats": _repeats,
-    "memcheck": partial(_sanitize, "memcheck"),
-    "racecheck": partial(_sanitize, "racecheck"),
-    "other-tests": _other_tests,
-    "tune": _tune,
+STAGES = {
+    "smoke": Stage("repeats:smoke", 175, has_headline=True),
+    "emulator": Stage("emulation:compare_all", 80),
+    "memcheck": Stage("sanitizers:sanitize", 90),
+    "racecheck": Stage("sanitizers:sanitize", 120),
+    "repeats": Stage("repeats:repeat", 60),
+    "tests": Stage("suite:run_tests", 240),
+    "decode-targets": Stage("timing:time_targets", 280, has_headline=True),
+    "prefill-targets": Stage("timing:time_targets", 200, has_headline=True),
+    "tune": Stage("tuning:tune", 300),
+    "other-tests": Stage("suite:run_tests", 0, by_default=False),  # These compile several hundred kernels.
 }

@@ -1,136 +1,180 @@
-"""Benchmarks the shapes that the speed targets are about, and judges the run against each target."""
+"""The speed and memory targets, the shapes that they are judged on, and the judging."""
 
 import dataclasses
 import math
-import sys
-import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from tileattn.files import write_atomically
 from tileattn_bench import costs
-from tileattn_bench.bench import roofs
-from tileattn_bench.bench.measure import add_rows, measure
 from tileattn_bench.bench.peers import PEERS
 from tileattn_bench.bench.results import OURS, Row, Run
-from tileattn_bench.bench.save import save
-from tileattn_bench.bench.suites import CACHES, K, choose_cases, sweep
-from tileattn_bench.bench.tables import print_run
-from tileattn_bench.output import format_table
+from tileattn_bench.bench.suites import K
+from tileattn_bench.gpu_check.verdicts import Verdict
+from tileattn_bench.units import format_count
 from tileattn_bench.workload import Case
 
 # (heads, kv_heads, dim): Llama 8B, 70B whole and as one shard of eight, multi-head, Qwen2.5-7B, and two other dims.
-SHAPES = [(32, 8, 128), (64, 8, 128), (8, 1, 128), (32, 32, 128), (28, 4, 128), (64, 8, 64), (16, 8, 256)]
+HEADLINE_SHAPE, *OTHER_SHAPES = [
+    (32, 8, 128), (64, 8, 128), (8, 1, 128), (32, 32, 128), (28, 4, 128), (64, 8, 64), (16, 8, 256)
+]  # fmt: skip
 LARGE_CACHE = 10**9  # bytes
-PEER_SECONDS = 360  # no peer that compiles starts later
-TABLES = {"decode": ["bandwidth", "memory"], "prefill": ["prefill", "backward"]}
+DECODE_PEERS = tuple(name for name in PEERS if name not in ("naive", "sdpa", "unfused"))
+
+# What a target measures.
+BANDWIDTH = "share of the copy bandwidth"
+OVER_PEER = "speed over a peer"
+OVER_16_BIT = "speed over the 16-bit kernel"
+OVER_DENSE = "speed over the dense forward"
+HOST_TIME = "host time over the bare launches"
+PEAK = "peak memory over the output and LSE"
+GROWTH = "peak memory over a shorter context's"
 
 
-class Verdict(NamedTuple):
-    target: str
+class Target(NamedTuple):
+    measure: str
     case: Case
-    ratio: float
-    goal: float
-    at_most: bool = False
+    goal: float | None  # None for a ratio that is only recorded
+    peers: tuple[str, ...] = ()  # The fastest of those that work counts.
+    baseline: Case | None = None  # another case of our own
 
     @property
-    def met(self) -> bool:
-        return self.ratio <= self.goal if self.at_most else self.ratio >= self.goal
+    def table(self) -> str:
+        if self.measure in (PEAK, GROWTH):
+            return "memory"
+        return "bandwidth" if self.case.kernel == "decode" else self.case.kernel
 
 
-def cases_on_a_card() -> dict[str, list[Case]]:
-    tables = {
-        "bandwidth": [
-            *sweep("decode", batch=1, seq=128 * K),
-            *sweep("decode", batch=256, seq=[512, K]),
-            *sweep("decode", batch=256, seq=128 * K, lengths="skewed"),
-            *sweep("decode", batch=32, seq=16 * K, page_size=256, kv_dtype=CACHES),
-        ],
-        "memory": sweep("prefill", seq=8 * K) + sweep("decode", seq=[16 * K, 128 * K]),
-        "prefill": [],
-        "backward": [],
+class Group(NamedTuple):
+    """Targets that are measured in one go, so that both sides of a ratio come from the same card."""
+
+    targets: list[Target]
+    headline: bool = False
+
+
+def decode_groups() -> dict[str, Group]:
+    one, short = Case(kernel="decode", seq=128 * K), Case(kernel="decode", seq=16 * K)
+    groups = {
+        "decode, even": Group(_large_decode(HEADLINE_SHAPE, "even"), headline=True),
+        "decode, ragged": Group(_large_decode(HEADLINE_SHAPE, "ragged"), headline=True),
+        "decode, batch 1": Group([Target(BANDWIDTH, one, 0.8), Target(HOST_TIME, one, 1.5)], headline=True),
+        "memory": Group([Target(PEAK, Case(seq=8 * K), 1), Target(GROWTH, one, 1, baseline=short)], headline=True),
     }
-    for heads, kv_heads, dim in SHAPES:
-        shape = {"heads": heads, "kv_heads": kv_heads, "dim": dim}
-        batch = math.ceil(2.5 * LARGE_CACHE / costs.kv_bytes(32 * K, kv_heads, dim, 2))  # large even when ragged
-        lengths = ["even", "ragged"]
-        tables["bandwidth"] += sweep("decode", batch=batch, seq=32 * K, lengths=lengths, kv_dtype=CACHES, **shape)
-        tables["prefill"] += sweep("prefill", batch=2, seq=[4 * K, 8 * K, 16 * K], **shape)
-        tables["backward"] += sweep("backward", batch=2, seq=8 * K, **shape)
-    return {table: [Case(**fields) for fields in listed] for table, listed in tables.items()}
+    for shape, lengths in zip(OTHER_SHAPES, ["even", "ragged"] * 3, strict=True):
+        groups[f"decode, {_words(shape)}"] = Group(_large_decode(shape, lengths))
+    groups["decode, pages of 256"] = Group(_large_decode(HEADLINE_SHAPE, "even", page_size=256))
+    awkward = [Case(kernel="decode", batch=256, seq=512), dataclasses.replace(one, batch=256, lengths="skewed")]
+    return groups | {"decode, short and skewed": Group([Target(BANDWIDTH, case, None) for case in awkward])}
 
 
-def verdicts(run: Run) -> Iterator[Verdict]:
-    """On whatever the run measured. A ratio of times is the other's over ours."""
-    done = [row for row in run.rows if row.status == "ok"]
-    for row in (row for row in done if row.implementation == OURS):
-        table = [other for other in done if other.table == row.table]
-        peers = {each.implementation: each.seconds for each in table if each.case == row.case and each is not row}
-        ratios = {name: seconds / row.seconds for name, seconds in peers.items() if seconds and row.seconds}
-        if row.table == "memory":
-            yield from _memory(row, table)
-        elif row.table == "bandwidth":
-            yield from _decode(run, row, table, ratios)
-        elif row.case.causal and (row.table == "backward" or row.case.dim == 128):
-            goals = {"sdpa-flash": 1.1} if row.table == "backward" else {"sdpa-flash": 1.3, "sdpa-cudnn": 0.8}
-            for name in sorted(goals.keys() & ratios.keys()):
-                yield Verdict(f"speed over {name}", row.case, ratios[name], goals[name])
-
-
-def _memory(row: Row, table: list[Row]) -> Iterator[Verdict]:
-    if row.case.kernel == "prefill" and row.peak_bytes:
-        yield Verdict("peak over output and LSE", row.case, row.peak_bytes / row.analytic_bytes, 1, at_most=True)
-    elif row.case.kernel == "decode" and row.peak_bytes:
-        for shorter in (each for each in table if each.implementation == OURS and each.case.seq < row.case.seq):
-            if shorter.peak_bytes and dataclasses.replace(shorter.case, seq=row.case.seq) == row.case:
-                yield Verdict("peak over a shorter context's", row.case, row.peak_bytes / shorter.peak_bytes, 1, True)
-
-
-def _decode(run: Run, row: Row, table: list[Row], ratios: dict[str, float]) -> Iterator[Verdict]:
-    if not run.measured or not row.seconds:
-        return
-    case, wide = row.case, dataclasses.replace(row.case, kv_dtype=None)
-    share = case.cost.bytes / row.seconds / run.measured.bandwidth
-    if wide.kv_bytes >= LARGE_CACHE and case.quantised:
-        for other in table:
-            if (other.case, other.implementation) == (wide, OURS) and other.seconds:
-                yield Verdict("speed over 16-bit", case, other.seconds / row.seconds, 1.8)
-    elif wide.kv_bytes >= LARGE_CACHE:
-        yield Verdict("share of copy bandwidth", case, share, 0.92)
-        if ratios:
-            yield Verdict("speed over the fastest peer", case, min(ratios.values()), 1)
-    elif (case.batch, case.seq, case.kv_heads, case.quantised) == (1, 128 * K, 8, False):
-        yield Verdict("share of copy bandwidth", case, share, 0.8)
-        if row.host_seconds and row.launch_seconds:
-            yield Verdict("host time over bare launches", case, row.host_seconds / row.launch_seconds, 1.5, True)
-
-
-def report(found: list[Verdict]) -> str:
-    rows = [
-        {"met": each.met, "target": each.target, "ratio": each.ratio}
-        | {"goal": f"at {'most' if each.at_most else 'least'} {each.goal}", "case": str(each.case)}
-        for each in found
+def prefill_groups() -> dict[str, Group]:
+    dense = _training("prefill", HEADLINE_SHAPE, 8 * K)
+    paged = [
+        Target(OVER_DENSE, dataclasses.replace(dense, kv_dtype=kv_dtype), goal, baseline=dense)
+        for kv_dtype, goal in {"bf16": 0.9, "fp8": 0.75, "int8": 0.75}.items()
     ]
-    return format_table(rows, markdown=True) + "\n"
+    groups = {
+        "forward, dense and paged": Group(_forward(HEADLINE_SHAPE, 8 * K) + paged, headline=True),
+        "backward": Group(_backward(HEADLINE_SHAPE), headline=True),
+        "forward, 4k": Group(_forward(HEADLINE_SHAPE, 4 * K), headline=True),
+        "forward, 16k": Group(_forward(HEADLINE_SHAPE, 16 * K), headline=True),
+    }
+    for shape in OTHER_SHAPES:
+        groups[f"forward, {_words(shape)}"] = Group(_forward(shape, 8 * K))
+        groups[f"backward, {_words(shape)}"] = Group(_backward(shape))
+    return groups
 
 
-def main(part: str, folder: Path) -> int:
-    device = roofs.bench_device()
-    cases = (
-        cases_on_a_card() if device.type == "cuda" else choose_cases(TABLES[part], {"seq": [128, 256]}, on_gpu=False)
-    )
-    run = roofs.start_run(device)
-    add_rows(run, {table: cases[table] for table in TABLES[part]}, [name for name in PEERS if name != "naive"])
-    for _ in measure(run, device, {}, time.monotonic() + PEER_SECONDS):  # saved as it goes, in case time runs out
-        save(run, folder / f"{part}.json")
-        write_atomically(folder / f"{part}-targets.md", report(list(verdicts(run))))
-    print_run(run)
-    found, faults = list(verdicts(run)), sum(row.implementation == OURS and row.status != "ok" for row in run.rows)
-    met = sum(each.met for each in found)
-    print(f"{report(found)}\n{met} of {len(found)} targets met; {faults} of our rows failed")
-    return int(met < len(found) or faults > 0)
+GROUPS = {"decode-targets": decode_groups, "prefill-targets": prefill_groups}
 
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], Path(sys.argv[2])))
+def _large_decode(shape: tuple[int, int, int], lengths: str, page_size: int = 16) -> list[Target]:
+    heads, kv_heads, dim = shape
+    batch = math.ceil(2.5 * LARGE_CACHE / costs.kv_bytes(32 * K, kv_heads, dim, 2))  # It is large even when ragged.
+    wide = Case(
+        kernel="decode", batch=batch, seq=32 * K, heads=heads, kv_heads=kv_heads, dim=dim,
+        lengths=lengths, page_size=page_size,
+    )  # fmt: skip
+    narrow = [dataclasses.replace(wide, kv_dtype=kv_dtype) for kv_dtype in ("fp8", "int8")]
+    return [
+        Target(BANDWIDTH, wide, 0.92),
+        Target(OVER_PEER, wide, 1, DECODE_PEERS),
+        *(Target(OVER_16_BIT, case, 1.8, baseline=wide) for case in narrow),
+    ]
+
+
+def _forward(shape: tuple[int, int, int], seq: int) -> list[Target]:
+    case, goals = _training("prefill", shape, seq), {"sdpa-cudnn": 1, "flash-attn-3": 0.95, "sdpa-flash": None}
+    return [Target(OVER_PEER, case, goal if case.dim == 128 else None, (peer,)) for peer, goal in goals.items()]
+
+
+def _backward(shape: tuple[int, int, int]) -> list[Target]:
+    case, goals = _training("backward", shape, 8 * K), {"sdpa-flash": 1.3, "sdpa-cudnn": 0.9}
+    return [Target(OVER_PEER, case, goal, (peer,)) for peer, goal in goals.items()]
+
+
+def _training(kernel: str, shape: tuple[int, int, int], seq: int) -> Case:
+    heads, kv_heads, dim = shape
+    return Case(kernel=kernel, batch=2, seq=seq, heads=heads, kv_heads=kv_heads, dim=dim)
+
+
+def _words(shape: tuple[int, int, int]) -> str:
+    return "heads {}/{}, dim {}".format(*shape)
+
+
+class _NoRatio(Exception):
+    pass
+
+
+def judge(target: Target, run: Run) -> Verdict:
+    ratio: float | None
+    try:
+        ratio, note = _ratio(target, run)
+    except _NoRatio as error:
+        ratio, note = None, str(error)
+    words = target.measure
+    if target.peers:
+        words = f"speed over {target.peers[0] if len(target.peers) == 1 else 'the fastest peer'}"
+    return Verdict(words, _label(target.case), ratio, target.goal, target.measure in (HOST_TIME, PEAK, GROWTH), note)
+
+
+def _label(case: Case) -> str:
+    usual = Case(kernel=case.kernel, kv_dtype=case.dtype if case.paged else None).phrases
+    kernel = "paged prefill" if case.kernel == "prefill" and case.paged else case.kernel
+    unusual = (phrase for phrase in case.phrases if phrase not in usual)
+    return ", ".join([f"{kernel} {case.batch}x{format_count(case.seq)}", *unusual])
+
+
+def _ratio(target: Target, run: Run) -> tuple[float, str]:
+    """A ratio of speeds is the other's time over ours."""
+    cases = run.cases(target.table)
+    ours, baseline = _ours(cases[target.case]), _ours(cases[target.baseline or target.case])
+    if target.table == "memory":
+        allowed = baseline.peak_bytes if target.baseline else ours.analytic_bytes
+        if not ours.peak_bytes or not allowed:
+            raise _NoRatio("no peak was measured")
+        return ours.peak_bytes / allowed, ""
+    if not run.measured or not ours.seconds or not baseline.seconds:
+        raise _NoRatio("only a GPU gives a time")
+    if target.measure == BANDWIDTH:
+        bandwidth = target.case.cost.bytes / ours.seconds
+        return bandwidth / run.measured.bandwidth, f"{bandwidth / 1e9:,.0f} of {run.measured.bandwidth / 1e9:,.0f} GB/s"
+    if target.measure == HOST_TIME:
+        if not ours.host_seconds or not ours.launch_seconds:
+            raise _NoRatio("no host time was measured")
+        return ours.host_seconds / ours.launch_seconds, f"{ours.host_seconds * 1e6:.0f} us a call"
+    if target.baseline:
+        return baseline.seconds / ours.seconds, ""
+    peers = [row for name, row in cases[target.case].items() if name in target.peers]
+    times = {row.implementation: row.seconds for row in peers if row.status == "ok" and row.seconds}
+    if not times:
+        raise _NoRatio(f"no peer works ({', '.join(f'{row.implementation}: {row.status}' for row in peers)})")
+    if len(target.peers) == 1:
+        note = f"ours does {target.case.cost.flops / ours.seconds / 1e12:.0f} TFLOP/s"
+    else:
+        note = f"{min(times, key=times.__getitem__)}, of {', '.join(times)}"
+    return min(times.values()) / ours.seconds, note
+
+
+def _ours(rows: dict[str, Row]) -> Row:
+    if rows[OURS].status != "ok":
+        raise _NoRatio(f"our kernel: {rows[OURS].status}")
+    return rows[OURS]

@@ -35,7 +35,7 @@ class Progress:
 
     def __init__(self, path: Path, gpu_name: str, *, fresh: bool = False) -> None:
         self.path = path
-        self._header = files.document(KIND, gpu_name, source=_source_digest())
+        self._header = files.document(KIND, gpu_name, source=source_digest())
         self._cases = self._read() if path.exists() and not fresh else {}
 
     def trials(self, case: Case, configs: Iterable[Config]) -> list[Trial]:
@@ -77,6 +77,6 @@ def _parse_trials(case_name: str, entries: list[dict]) -> dict[Config, Trial]:
     return {trial.config: trial for trial in trials}
 
 
-def _source_digest() -> str:
+def source_digest() -> str:
     sources = sorted(Path(tileattn.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

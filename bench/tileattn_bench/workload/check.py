@@ -32,13 +32,13 @@ class Check:
         self._heads = slice(0, None, max(case.kv_heads - 1, 1))
         self._exact, naive = self._reference(torch.float64), self._reference(workload.q.dtype)
         factor = tolerance.WIDE_FACTOR if case.kernel == "backward" or case.softcap else tolerance.FACTOR
-        self._limits = [tolerance.allowed_error(*pair, factor) for pair in zip(naive, self._exact, strict=True)]
+        self.limits = [tolerance.allowed_error(*pair, factor) for pair in zip(naive, self._exact, strict=True)]
 
     def __call__(self, result: Any) -> Verdict:
         """For backward, the verdict on the worst of the three gradients."""
         verdicts = []
         results = [result] if isinstance(result, Tensor) else result
-        for actual, exact, limit in zip(results, self._exact, self._limits, strict=True):
+        for actual, exact, limit in zip(results, self._exact, self.limits, strict=True):
             sample = torch.stack([self._sample(actual, i) for i in self._sequences])
             error = tolerance.largest_error(sample, exact) if actual.isfinite().all() else math.inf
             verdicts.append(Verdict(error, limit))

@@ -1,0 +1,123 @@
+"""The calls that stand for every kernel and cache format, each with its default config."""
+
+import copy
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import tileattn
+from tileattn.config import Config
+from tileattn_bench.workload import Call, Case, Check, Verdict, Workload
+
+SMALL_BATCH, SMALL_SEQ = 2, 300  # This leaves whole tiles and a ragged end.
+
+
+class Packed(Workload):
+    """The same batch with cu_seqlens: through varlen_attention, or as the mixed batch of a paged call."""
+
+    def ours(self, config: Config | None = None) -> Call:
+        case = self.case
+        starts = torch.arange(case.batch + 1, dtype=torch.int32, device=self.device) * case.queries
+
+        def varlen(*qkv: Tensor) -> Tensor:
+            q, k, v = (x.flatten(0, 1) for x in qkv)
+            out = tileattn.varlen_attention(q, k, v, starts, starts, case.seq, case.seq, **case.options)
+            return out.view(self.q.shape)
+
+        def mixed(q: Tensor) -> Tensor:
+            paging = self.cache, self.block_table, self.seq_lens
+            return tileattn.paged_attention(q.flatten(0, 1), *paging, cu_seqlens_q=starts, **case.options).view(q.shape)
+
+        return self.bind(mixed, self.q) if case.paged else self.bind(varlen, self.q, self.k, self.v)
+
+
+class Merged(Workload):
+    """Attention to each half of the keys, joined by merge_states."""
+
+    def ours(self, config: Config | None = None) -> Call:
+        def call() -> Tensor:
+            halves = zip(self.k.chunk(2, dim=1), self.v.chunk(2, dim=1), strict=True)
+            outs, lses = zip(*(tileattn.attention(self.q, k, v, return_lse=True) for k, v in halves), strict=True)
+            return tileattn.merge_states(outs, lses)[0]
+
+        return call
+
+
+class Sample(NamedTuple):
+    case: Case
+    kind: type[Workload] = Workload
+
+    def small(self) -> "Sample":
+        return self._replace(case=dataclasses.replace(self.case, batch=SMALL_BATCH, seq=SMALL_SEQ))
+
+    def on(self, device: torch.device | str) -> Workload:
+        return self.kind(self.case, device)
+
+    def __str__(self) -> str:
+        return f"{self.kind.__name__} of {self.case}"
+
+
+_FORWARD = Case(kernel="prefill", batch=2, seq=2000, heads=8, kv_heads=2)
+_BACKWARD = dataclasses.replace(_FORWARD, kernel="backward")
+_PAGED = dataclasses.replace(_FORWARD, kv_dtype="bf16", lengths="ragged", q_len=150)
+_DECODE = dataclasses.replace(_FORWARD, kernel="decode", batch=16, seq=8000, lengths="ragged")
+_but = dataclasses.replace
+
+FAMILIES = {
+    "decode": {
+        "decode": Sample(_DECODE),
+        "decode, e5m2, dim 64": Sample(_but(_DECODE, kv_dtype="e5m2", dim=64, scales="head", page_size=256)),
+        "decode_step, fp8": Sample(_but(_DECODE, kv_dtype="fp8", step=True, lengths="skewed")),
+        "decode_step, int8, rotated": Sample(_but(_DECODE, kv_dtype="int8", step=True, rotate=True, q_len=4)),
+    },
+    "forward": {
+        "forward": Sample(_FORWARD),
+        "forward, dim 256, softcap": Sample(_but(_FORWARD, dim=256, softcap=30.0)),
+        "merge_states": Sample(_but(_FORWARD, causal=False, dim=64, dtype="fp16"), Merged),
+    },
+    "backward": {
+        "backward": Sample(_BACKWARD),
+        "varlen backward, dim 64": Sample(_but(_BACKWARD, dim=64, dtype="fp16"), Packed),
+    },
+    "paged prefill": {
+        "paged prefill": Sample(_PAGED),
+        "paged prefill, int8, window": Sample(_but(_PAGED, kv_dtype="int8", window=200)),
+        "mixed batch, fp8": Sample(_but(_PAGED, kv_dtype="fp8"), Packed),
+    },
+}
+SAMPLES = {name: sample for family in FAMILIES.values() for name, sample in family.items()}
+
+
+def results(work: Workload) -> list[Tensor]:
+    """Make the call. It is bound anew, so that a backward pass and its forward pass share a stream."""
+    result = work.ours()()
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def checked(work: Workload, found: list[Tensor]) -> Verdict:
+    """Raises ArithmeticError if the results are too far from the reference."""
+    verdict = Check(work)([x.to(work.device) for x in found])
+    if not verdict.ok:
+        raise ArithmeticError(f"off by {verdict.error:.3g}, and {verdict.limit:.3g} is allowed")
+    return verdict
+
+
+def copied_to(work: Workload, device: torch.device) -> Workload:
+    """Return the same inputs on `device`, where the same seed would draw other values."""
+    twin = copy.copy(work)
+    vars(twin).update({name: x.to(device, copy=True) for name, x in vars(work).items() if isinstance(x, Tensor)})
+    twin.device = device
+    if work.case.paged:
+        stored = {name: x.to(device, copy=True) for name, x in cache_tensors(work).items()}
+        k_scale, v_scale = stored.get("k_scale"), stored.get("v_scale")
+        twin.cache = tileattn.PagedKV(
+            stored["k"], stored["v"], k_scale=k_scale, v_scale=v_scale, rotate=work.case.rotate
+        )
+    return twin
+
+
+def cache_tensors(work: Workload) -> dict[str, Tensor]:
+    names = ("k", "v", "k_scale", "v_scale") if work.case.paged else ()
+    return {name: x for name in names if (x := getattr(work.cache, name)) is not None}

@@ -1,0 +1,35 @@
+"""The command line of scripts/gpu-check."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from tileattn_bench.cli import Parser
+from tileattn_bench.gpu_check.stages import BUDGET, STAGES
+
+PASSED, FAILED, BAD_INPUT, UNFINISHED = range(4)  # exit statuses
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    description = "Everything that needs a card, the most telling first. The same command goes on where it stopped."
+    parser = Parser(prog="gpu-check", description=description)
+    add = parser.add_argument
+    add("folder", type=Path, help="for the summary, the log and the results")
+    add("--budget", type=_seconds, default=BUDGET, metavar="SECONDS", help="of this run (default: %(default)s)")
+    add(
+        "--stage",
+        nargs="+",
+        choices=STAGES,
+        metavar="NAME",
+        help=f"only these, and afresh if all of them are finished: {', '.join(STAGES)} (default: all but the last)",
+    )
+    add("--retry", action="store_true", help="run the steps that failed again")
+    add("--tests", type=Path, default=Path("tests"), help=argparse.SUPPRESS)
+    return parser.parse_args(argv)
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")
+    return float(text)

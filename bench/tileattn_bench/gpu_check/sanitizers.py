@@ -1,0 +1,90 @@
+"""compute-sanitizer on our kernels alone. As a program, this makes the small calls of one family."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from tileattn.gpu import Gpu
+from tileattn_bench.bench.roofs import bench_device
+from tileattn_bench.gpu_check.calls import FAMILIES, Sample, checked, copied_to, results
+from tileattn_bench.gpu_check.compiling import compile_ahead, launches
+from tileattn_bench.gpu_check.machine import GIB
+from tileattn_bench.gpu_check.progress import Step
+from tileattn_bench.gpu_check.turn import CannotRun, Ended, Turn
+from tileattn_bench.inspect.cache_keys import settle_cache_keys
+
+TIMEOUT = 180
+BYTES_EACH = 4 * GIB
+UNSUPPORTED = "Device not supported"  # The tool says this in some sandboxes, and on cards newer than itself.
+# Without torch's pooling each tensor is an allocation of its own, whose edges the tool knows.
+ON_CARD = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+# With no card, the interpreter's access check stands in for the tool. The emulator's checks are always on.
+WITHOUT_CARD = {"TILEATTN_CHECK_ACCESS": "1"}
+
+
+def sanitize(turn: Turn) -> None:
+    """The stage's name is the tool's."""
+    machine = turn.machine
+    program = find_sanitizer() if machine.has_card else None
+    families = {name: _samples(name) for name in turn.plan(FAMILIES)}
+    compile_ahead(turn, (sample for samples in families.values() for sample in samples))
+    commands = {
+        name: (tool_command(program, turn.stage, samples, machine.gpu) if program else [])
+        + [sys.executable, "-m", __name__, name]
+        for name, samples in families.items()
+    }
+    environment = os.environ | (ON_CARD if program else WITHOUT_CARD)
+    with ThreadPoolExecutor(machine.processes(BYTES_EACH)) as pool:
+        names = {pool.submit(turn.run, command, TIMEOUT, env=environment): name for name, command in commands.items()}
+        for future in as_completed(names):
+            if ended := future.result():
+                turn.report(names[future], _outcome(ended, sanitized=program is not None))
+
+
+def find_sanitizer() -> str:
+    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    if program := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit):
+        return program
+    raise CannotRun("compute-sanitizer is not installed")
+
+
+def tool_command(program: str, tool: str, samples: Iterable[Sample], gpu: Gpu) -> list[str]:
+    kernels = sorted({launch.kernel.__name__ for sample in samples for launch in launches(sample, gpu)})
+    return [
+        *(program, "--tool", tool, "--error-exitcode", "1", "--print-limit", "20"),
+        *("--target-processes", "application-only"),  # The compilers that Triton starts are left alone.
+        *("--launch-timeout", str(TIMEOUT)),  # Importing torch can take longer than the tool waits by default.
+        *("--report-api-errors", "no"),  # Libraries probe the driver with calls that are meant to fail.
+        *(word for kernel in kernels for word in ("--kernel-name", f"kns={kernel}")),  # kns matches a substring.
+    ]
+
+
+def _outcome(ended: Ended, sanitized: bool) -> Step:
+    if UNSUPPORTED in ended.output:
+        raise CannotRun(f"compute-sanitizer says: {UNSUPPORTED}")
+    if ended.status is None:
+        return Step("failed", f"no end in {TIMEOUT} s")
+    if sanitized and not ended.status and "SUMMARY" not in ended.output:
+        return Step("failed", f"compute-sanitizer gave no summary: {ended.last_line}")
+    line = ended.last_line.lstrip("= ")
+    return Step("failed", f"exit status {ended.status}: {line}") if ended.status else Step("passed", line)
+
+
+def _samples(family: str) -> list[Sample]:
+    return [sample.small() for sample in FAMILIES[family].values()]
+
+
+def main(family: str) -> None:
+    """The inputs and the reference are made on the CPU, so that the card runs little but our kernels."""
+    settle_cache_keys()
+    for sample in _samples(family):
+        print(sample, flush=True)
+        work = sample.on("cpu")
+        checked(work, results(copied_to(work, bench_device())))
+    print(f"{len(FAMILIES[family])} calls gave right results")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

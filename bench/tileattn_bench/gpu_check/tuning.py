@@ -1,0 +1,27 @@
+"""A short tune of each kernel, into a table that stays in the folder."""
+
+import sys
+
+from tileattn_bench.gpu_check.folder import TUNED
+from tileattn_bench.gpu_check.progress import Step
+from tileattn_bench.gpu_check.turn import Turn
+
+SEARCHES = ("decode", "prefill", "decode --kv-dtype fp8", "backward", "decode --kv-dtype int8")
+SEARCH_SECONDS = 35
+TIMEOUT = 240  # A search ends the compilations that it began, and a config that hangs costs it two minutes.
+
+
+def tune(turn: Turn) -> None:
+    options = ["--budget", SEARCH_SECONDS, "--table", turn.folder.path / TUNED]
+    for search in turn.plan(SEARCHES):
+        ended = turn.run([sys.executable, "-m", "tileattn_bench", "tune", *search.split(), *options], TIMEOUT)
+        turn.folder.remove_drafts()
+        if ended is None:
+            return
+        if ended.status != 0:
+            step = Step("failed", ended.last_line if ended.status else f"no end in {TIMEOUT} s")
+        elif turn.machine.has_card:
+            step = Step("passed", ended.last_line)
+        else:
+            step = Step("skipped", "with no GPU, configs are pruned and none is timed")
+        turn.report(search, step)
