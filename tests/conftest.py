@@ -29,7 +29,10 @@ torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("support")
 
-import tileattn  # noqa: E402, F401 - this turns on the emulator or mends the interpreter, also for tests of plain Triton
+# This imports tileattn, which turns on the emulator or mends the interpreter, also for tests of plain Triton.
+from tileattn_bench.inspect.cache_keys import settle_cache_keys  # noqa: E402
+
+settle_cache_keys()
 
 MARKERS = {
     "cuda": "needs a card",

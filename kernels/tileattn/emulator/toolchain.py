@@ -11,7 +11,8 @@ from pathlib import Path
 
 CORE = Path(__file__).with_name("core")
 # The core rounds as PTX says, so the compiler may neither fuse operations nor assume a rounding mode.
-FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-frounding-math", "-Wno-psabi", "-fPIC", "-fno-semantic-interposition"]
+FLAGS = ["-O3", "-march=native", "-ffp-contract=off", "-frounding-math"]
+FLAGS += ["-fPIC", "-fno-semantic-interposition", "-Wno-psabi"]
 
 
 def _compiler() -> str | None:
@@ -39,9 +40,9 @@ def build_core() -> str:
     """Return the path of the shared library."""
     from triton.runtime.cache import get_cache_manager
 
-    compile = [str(_compiler()), *FLAGS, "-x", "c", "-"]
+    command = [str(_compiler()), *FLAGS, "-x", "c", "-"]
     # The predefined macros name the compiler and this processor's features, and a cache may be shared among machines.
-    macros = subprocess.check_output([*compile, "-E", "-dM"], input=b"")
+    macros = subprocess.check_output([*command, "-E", "-dM"], input=b"")
     sources = b"".join(path.read_bytes() for path in sorted(CORE.glob("*.[ch]")))
     cache = get_cache_manager(hashlib.sha256(repr(FLAGS).encode() + macros + sources).hexdigest())
     if built := cache.get_file("emulator.so"):
@@ -49,6 +50,6 @@ def build_core() -> str:
     unit = "".join(f'#include "{path.name}"\n' for path in sorted(CORE.glob("*.c")))  # one unit, so that calls inline
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "emulator.so")
-        command = [*compile, f"-I{CORE}", "-shared", "-Wl,-Bsymbolic", "-o", str(library), "-lm"]
+        command += [f"-I{CORE}", "-shared", "-Wl,-Bsymbolic", "-o", str(library), "-lm"]
         subprocess.run(command, input=unit.encode(), check=True)
         return cache.put(library.read_bytes(), library.name, binary=True)
