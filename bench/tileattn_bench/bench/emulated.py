@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from tileattn.gpu import Gpu, gpu_of
 from tileattn.runtime import Launch, record
+from tileattn_bench.inspect.cache_keys import settle_cache_keys
 from tileattn_bench.inspect.workers import CORES, Workers
 from tileattn_bench.workload import Case, Workload
 
@@ -32,6 +33,7 @@ def card_like(gpu: Gpu) -> contextlib.AbstractContextManager[Any]:
 
 def compile_ahead(cases: list[Case], settings: dict[str, dict[str, Any]]) -> None:
     """Fill Triton's cache. Whatever fails here fails again in its row, which reports it."""
+    settle_cache_keys()
     gpu = gpu_of(torch.device("cpu"))
     distinct: dict[str, Job] = {}
     jobs = []
