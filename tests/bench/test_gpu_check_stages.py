@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import pkgutil
 import sys
 import time
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 import tileattn.device
 from bench.worker_jobs import act_on_sample
+from tileattn.config import PrefillConfig
 from tileattn.gpu import ARCHITECTURES
 from tileattn_bench.gpu_check import compiling, emulation, repeats, samples, sanitizers, suite, timing, tuning
 from tileattn_bench.gpu_check.calls import FAMILIES, SAMPLES, Sample, cache_tensors, checked, copied_to, results
@@ -21,6 +24,9 @@ from tileattn_bench.gpu_check.progress import Progress
 from tileattn_bench.gpu_check.stages import STAGES
 from tileattn_bench.gpu_check.targets import prefill_groups
 from tileattn_bench.gpu_check.turn import CannotRun, Ended, Turn
+from tileattn_bench.tune import report, space
+from tileattn_bench.tune.progress import Trial
+from tileattn_bench.tune.search import Search
 from tileattn_bench.workload import Case, Workload
 
 H100 = ARCHITECTURES[90]
@@ -133,7 +139,7 @@ def sanitizer(tmp_path, monkeypatch):
 
 def test_the_sanitizer_is_given_our_kernels_and_only_its_clean_summary_passes(turn_of, sanitizer, monkeypatch, capsys):
     sanitizer("""echo "pooling off: $PYTORCH_NO_CUDA_MEMORY_CACHING"; case "${@: -1}" in
-        decode) echo "========= ERROR SUMMARY: 0 errors" ;;
+        decode) echo "4 calls gave right results"; echo "========= ERROR SUMMARY: 0 errors" ;;
         forward) echo "========= ERROR SUMMARY: 2 errors"; exit 1 ;;
         backward) echo "detached" ;;
         *) sleep 60 ;;
@@ -143,13 +149,27 @@ def test_the_sanitizer_is_given_our_kernels_and_only_its_clean_summary_passes(tu
     assert outcomes(turn) == {
         "decode": ("passed", "ERROR SUMMARY: 0 errors"),
         "forward": ("failed", "exit status 1: ERROR SUMMARY: 2 errors"),
-        "backward": ("failed", "compute-sanitizer gave no summary: detached"),
+        "backward": ("failed", "compute-sanitizer gave no clean summary: detached"),
         "paged prefill": ("failed", "no end in 2 s"),
     }
     log = capsys.readouterr().err
     kernels = " ".join(f"--kernel-name kns={name}_kernel" for name in ("dkdv", "dq", "prefill"))
     assert f"{kernels} {sys.executable} -m tileattn_bench.gpu_check.sanitizers backward\npooling off: 1" in log
     assert log.count("--tool racecheck") == len(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("calls", "summary", "result"),
+    [
+        (sanitizers.FINISHED, "RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)", "passed"),
+        (sanitizers.FINISHED, "RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)", "failed"),
+        ("Segmentation fault", "ERROR SUMMARY: 0 errors", "failed"),
+    ],
+)
+def test_the_sanitizers_exit_status_alone_is_no_pass(turn_of, sanitizer, calls, summary, result):
+    sanitizer(f"echo '{calls}'; echo '========= {summary}'")
+    sanitizers.sanitize(turn := turn_of("racecheck"))
+    assert turn.progress.result == result
 
 
 def test_a_sanitizer_that_is_missing_or_refuses_the_card_is_skipped(turn_of, sanitizer):
@@ -172,6 +192,39 @@ def test_each_tune_is_a_command_that_parses(turn_of, command, monkeypatch):
     turn.run = lambda words, timeout: Ended(next(statuses), command(*words[3:]))
     tuning.tune(turn)
     assert [result for result, _ in outcomes(turn).values()] == ["passed", "failed", "failed", "passed", "passed"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "winners", "result"),
+    [
+        ("does not fit registers", 1, "passed"),
+        ("does not compile: the process died: Aborted", 1, "passed"),
+        (space.why_it_cannot_fit(TINY.case, PrefillConfig(block_n=256, num_stages=4), H100), 1, "passed"),
+        ("does not fit registers", 0, "not judged"),
+        ("ArithmeticError: wrong result, off by 2 where 0.01 is allowed", 1, "failed"),
+        ("no answer in 120 s", 1, "failed"),
+    ],
+)
+def test_a_tune_passes_only_with_a_winner_and_no_fault(turn_of, capsys, reason, winners, result):
+    assert reason
+    report.show(Search(TINY.case, H100, [Trial(PrefillConfig()), Trial(PrefillConfig(), reason)], save=lambda: None))
+    ended = Ended(0, f"{capsys.readouterr().out}Winners for {winners} of 1 shapes are in tuned.json.")
+    turn = turn_of("tune")
+    turn.run = lambda words, timeout: ended
+    tuning.tune(turn)
+    assert turn.progress.result == result
+
+
+def test_inductor_leaves_the_children_their_ptxas(monkeypatch):
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    monkeypatch.setenv("TRITON_PTXAS_PATH", "")
+    del os.environ["TRITON_PTXAS_PATH"]
+    before = triton.knobs.nvidia.ptxas.path
+    for name, value in CARD.environment().items():
+        monkeypatch.setenv(name, value)
+    _set_triton_ptxas_path()
+    assert triton.knobs.nvidia.ptxas.path == before
 
 
 @pytest.mark.interpreter
@@ -205,18 +258,22 @@ def test_faults():
     def synchronize(): raise RuntimeError("CUDA error")
     torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
     synchronize()
+def test_faults_unnoticed():
+    def synchronize(): raise RuntimeError("CUDA error")
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
 def test_after_the_fault(): assert not torch.cuda.is_initialized()
 """
 
 
 @pytest.fixture
-def planted_tests(tmp_path):
+def planted_tests(tmp_path, monkeypatch):
+    monkeypatch.setattr(Machine, "processes", lambda machine, bytes_each: 1)
     Path(tmp_path, "tests", "kernels").mkdir(parents=True)
     Path(tmp_path, "tests", "kernels", "test_planted.py").write_text(PLANTED_TESTS)
 
 
 def test_each_telling_test_is_a_step_and_none_runs_twice(turn_of, planted_tests):
-    turn = turn_of("tests")
+    turn = turn_of("tests", NO_CARD)
     turn.report("tests/kernels/test_planted.py::test_skips", suite.Step("passed", "in an earlier run"))
     suite.run_tests(turn)
     assert outcomes(turn) == {
@@ -227,15 +284,22 @@ def test_each_telling_test_is_a_step_and_none_runs_twice(turn_of, planted_tests)
     }
 
 
+def test_no_test_passes_on_the_cpu_in_place_of_the_card(turn_of, planted_tests, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    suite.run_tests(turn := turn_of("tests", CARD))
+    assert set(outcomes(turn).values()) == {("failed", "RuntimeError: this test's process finds no card")}
+
+
 @pytest.mark.long
 def test_a_test_that_hangs_or_faults_or_cannot_be_imported_costs_one_step(turn_of, planted_tests, monkeypatch):
     monkeypatch.setattr(suite, "TIMEOUT", 3)
-    turn = turn_of("other-tests")
+    turn = turn_of("other-tests", NO_CARD)
     (turn.tests / "kernels" / "test_broken.py").write_text("import no_such_module")
     suite.run_tests(turn)
     assert outcomes(turn) == {
         "tests/kernels/test_broken.py": ("failed", "ModuleNotFoundError: No module named 'no_such_module'"),
         "test_hangs": ("failed", "its process died, or took over 3 s"),
         "test_faults": ("failed", "RuntimeError: CUDA error"),
+        "test_faults_unnoticed": ("failed", "its process died, or took over 3 s"),
         "test_after_the_fault": ("passed", ""),
     }

@@ -39,6 +39,8 @@ class Machine(NamedTuple):
         return emulated | {
             # Inductor moves Triton's cache unless this is set, and what was compiled ahead would not be found.
             "TRITON_CACHE_DIR": triton.knobs.cache.dir,
+            # Unless this is set, Inductor changes the whole process to torch's ptxas, of another CUDA release.
+            "TRITON_PTXAS_PATH": triton.knobs.nvidia.ptxas.path,
             # The processes already fill the cores.
             "OMP_NUM_THREADS": "1",
             "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -37,14 +37,20 @@ class _Worker:
         done = set(ORDERS["done"])
         items[:] = [item for item in items if _is_telling(item) == ORDERS["telling"] and item.nodeid not in done]
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        if ORDERS["card"] and not torch.cuda.is_available():  # conftest.py has then chosen the interpreter.
+            raise RuntimeError("this test's process finds no card")
+
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         faulthandler.dump_traceback_later(ORDERS["timeout"], exit=True, file=self._log)
         outcome = yield
         try:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-        except RuntimeError:  # After a fault on the card, every later test of this process would fail.
+        except RuntimeError as error:  # After a fault on the card, every later test of this process would fail.
+            os.write(self._log, f"{item.nodeid} left a fault on the card: {error}\n".encode())
             os._exit(1)
         faulthandler.cancel_dump_traceback_later()
         return outcome

@@ -1,6 +1,7 @@
 """compute-sanitizer on our kernels alone. As a program, this makes the small calls of one family."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ from tileattn_bench.inspect.cache_keys import settle_cache_keys
 TIMEOUT = 180
 BYTES_EACH = 4 * GIB
 UNSUPPORTED = "Device not supported"  # The tool says this in some sandboxes, and on cards newer than itself.
+CLEAN = re.compile(r"(ERROR|RACECHECK) SUMMARY: 0 ")  # racecheck counts its warnings among its hazards.
+FINISHED = "calls gave right results"
 # Without torch's pooling each tensor is an allocation of its own, whose edges the tool knows.
 ON_CARD = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 # With no card, the interpreter's access check stands in for the tool. The emulator's checks are always on.
@@ -66,10 +69,14 @@ def _outcome(ended: Ended, sanitized: bool) -> Step:
         raise CannotRun(f"compute-sanitizer says: {UNSUPPORTED}")
     if ended.status is None:
         return Step("failed", f"no end in {TIMEOUT} s")
-    if sanitized and not ended.status and "SUMMARY" not in ended.output:
-        return Step("failed", f"compute-sanitizer gave no summary: {ended.last_line}")
     line = ended.last_line.lstrip("= ")
-    return Step("failed", f"exit status {ended.status}: {line}") if ended.status else Step("passed", line)
+    if ended.status:
+        return Step("failed", f"exit status {ended.status}: {line}")
+    if sanitized and not CLEAN.search(ended.output):
+        return Step("failed", f"compute-sanitizer gave no clean summary: {line}")
+    if FINISHED not in ended.output:
+        return Step("failed", f"the calls did not finish: {line}")
+    return Step("passed", line)
 
 
 def _samples(family: str) -> list[Sample]:
@@ -83,7 +90,7 @@ def main(family: str) -> None:
         print(sample, flush=True)
         work = sample.on("cpu")
         checked(work, results(copied_to(work, bench_device())))
-    print(f"{len(FAMILIES[family])} calls gave right results")
+    print(f"{len(FAMILIES[family])} {FINISHED}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def run_tests(turn: Turn) -> None:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as output:
         orders, events = Path(scratch, "orders.json"), Path(scratch, "events")
         wanted = {"telling": turn.stage == "tests", "done": list(turn.done), "timeout": TIMEOUT, "events": str(events)}
-        orders.write_text(json.dumps(wanted))
+        orders.write_text(json.dumps(wanted | {"card": turn.machine.has_card}))
         events.touch()
         command = [
             *(sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", PLUGIN),
@@ -49,8 +49,13 @@ def _follow(turn: Turn, pytest: ProcessTree, events: Path) -> int | None:
         for event in map(json.loads, lines[seen:]):
             if "tests" in event:
                 turn.plan(event["tests"])
-            elif event["test"] not in turn.done:
+            elif _is_news(event["result"], turn.done.get(event["test"])):
                 print(event["traceback"], end="", file=sys.stderr)
                 turn.report(event["test"], Step(event["result"], event["detail"]))
         seen = len(lines)
     return status
+
+
+def _is_news(result: str, known: Step | None) -> bool:
+    """A test's first failure stands. It may follow a pass, since a card reports a fault only when it is waited for."""
+    return known is None or (result == "failed" and known.result != "failed")

@@ -1,5 +1,6 @@
 """A short tune of each kernel, into a table that stays in the folder."""
 
+import re
 import sys
 
 from tileattn_bench.gpu_check.folder import TUNED
@@ -9,6 +10,9 @@ from tileattn_bench.gpu_check.turn import Turn
 SEARCHES = ("decode", "prefill", "decode --kv-dtype fp8", "backward", "decode --kv-dtype int8")
 SEARCH_SECONDS = 35
 TIMEOUT = 240  # A search ends the compilations that it began, and a config that hangs costs it two minutes.
+# A config may be too large or fail to compile. Any other reason to drop one means that it went wrong on the card.
+FAULT = re.compile(r"^\d+ dropped: (?!does not (compile|fit)|its \w+ exceed).*", re.MULTILINE)
+NO_WINNER = "Winners for 0 of"
 
 
 def tune(turn: Turn) -> None:
@@ -20,6 +24,10 @@ def tune(turn: Turn) -> None:
             return
         if ended.status != 0:
             step = Step("failed", ended.last_line if ended.status else f"no end in {TIMEOUT} s")
+        elif fault := FAULT.search(ended.output):
+            step = Step("failed", fault[0])
+        elif NO_WINNER in ended.output:
+            step = Step("not judged", "no config was timed")
         elif turn.machine.has_card:
             step = Step("passed", ended.last_line)
         else:
