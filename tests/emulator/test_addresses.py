@@ -32,9 +32,13 @@ def test_a_store_between_the_rows_of_a_view_is_refused_before_it_lands():
     assert not whole[:, 100:].any()
 
 
-def test_a_pointer_that_is_no_tensors():
-    with reported(Fault, "outside every tensor", "tl.load(source"):
-        copy_kernel[(1,)](torch.zeros(200, device="cpu")[:0], torch.zeros(128), 3)
+def test_tensors_with_no_memory():
+    freed = torch.zeros(200)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="source has no memory for its elements"):
+        copy_kernel[(1,)](freed, torch.zeros(128), 3)
+    with reported(Fault, "address 0xc, by a null pointer", "tl.load(source"):
+        copy_kernel[(1,)](torch.zeros(0), torch.zeros(128), 3)
 
 
 @triton.jit
@@ -80,12 +84,19 @@ def asm_kernel(x, ptx: tl.constexpr):
         ("sad.s32 $0, $1, 1, 2;", "sad.s32"),
         ("prmt.b32.f4e $0, $1, $1, 1;", "prmt.b32.f4e"),
         ("mov.u32 $0, $1;\nmov.u32 $0, $1;\nmov.u32 $0, %clock;", "%clock"),
+        ("add.s32 $0, $1, 2 -1;", "2 -1"),
     ],
-    ids=["instruction", "modifier", "register"],
+    ids=["instruction", "modifier", "register", "expression"],
 )
 def test_what_is_not_known_is_named(ptx, name):
     with reported(Unsupported, name, "tl.inline_asm_elementwise"):
         asm_kernel[(1,)](torch.zeros(1, dtype=torch.int32), ptx)
+
+
+def test_comments_and_spaces_hide_no_instruction():
+    ptx = "{ .reg .pred p; setp.eq.s32 p, $1, 1; /* ; */ add.s32 $0, $1, 1; @ p add.s32 $0, $0, 10; }"
+    asm_kernel[(1,)](x := torch.ones(1, dtype=torch.int32), ptx)
+    assert x == 12
 
 
 def test_a_cluster_is_unsupported():

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,6 +42,25 @@ def test_blocks_nest_and_survive_an_error(card):
         scale_kernel[(2,)](x, x, torch.empty(256), 512, 256)
     scale_kernel[(1,)](x, x, torch.empty(256), 256, 256)
     assert [".target sm_80" in launch.ptx for launch in inner.launches + card.launches] == [True, False]
+
+
+def test_other_threads_share_the_card_and_cannot_open_their_own(card):
+    x = torch.ones(256)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda _: scale_kernel[(1,)](x, x, torch.empty(256), 256, 256), range(4)))
+        with pytest.raises(RuntimeError, match="another thread has the emulator on"):
+            threads.submit(emulator.card("sm_80").__enter__).result()
+    assert len(card.launches) == 4
+
+
+def test_an_autotuner_that_began_in_the_emulator_times_on_a_card_afterwards(monkeypatch):
+    benchmarker = triton.runtime.driver.active.get_benchmarker()
+    real_driver = SimpleNamespace(get_benchmarker=lambda: lambda call, quantiles: ["timed"])
+    with monkeypatch.context() as patches:
+        patches.setattr(triton.runtime.driver, "_active", real_driver)
+        assert benchmarker(list, quantiles=(0.5,)) == ["timed"]
+    with pytest.raises(emulator.Unsupported, match="nothing can be timed"):
+        triton.testing.do_bench(list)
 
 
 def test_a_config_that_the_card_cannot_hold_is_refused():

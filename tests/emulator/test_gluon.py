@@ -1,5 +1,7 @@
 """A warp-specialised Gluon matmul, whole and with one fault at a time."""
 
+import re
+
 import pytest
 import torch
 from triton.experimental import gluon
@@ -8,12 +10,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from support.planting import edited
 from support.reports import reported
 from tileattn import emulator
 
 pytestmark = pytest.mark.emulator
 
 TILE, STEPS = gl.constexpr(64), gl.constexpr(5)
+LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
 @gluon.jit
@@ -66,8 +70,7 @@ def matmul_kernel(a, b, c, FAULT: gl.constexpr):
 def matmul(fault=None):
     a, b = (torch.randint(-2, 3, shape).half() for shape in ((50, 300), (300, 56)))  # no tile is whole
     a, c = torch.nn.functional.pad(a, (0, 4))[:, :300], torch.full((50, 56), torch.nan).half()
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    matmul_kernel[(1,)](*(TensorDescriptor.from_tensor(x, [64, 64], layout) for x in (a, b, c)), fault, maxnreg=128)
+    matmul_kernel[(1,)](*(TensorDescriptor.from_tensor(x, [64, 64], LAYOUT) for x in (a, b, c)), fault, maxnreg=128)
     assert torch.equal(c.float(), a.float() @ b.float())
     return a, b, c
 
@@ -89,6 +92,50 @@ FAULTS = {
     "no initialisation": (emulator.Fault, "no initialised mbarrier", "full.index(slot)"),
     "a second initialisation": (emulator.Fault, "initialised twice", "count=2"),
 }
+
+
+@gluon.jit
+def two_phases_kernel(source, WAITS_FOR_BOTH: gl.constexpr):
+    tiles = gl.allocate_shared_memory(gl.float16, [2, TILE, TILE], source.layout)
+    barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(barrier, count=1)
+    for phase in gl.static_range(2):
+        mbarrier.expect(barrier, source.block_type.nbytes)
+        tma.async_copy_global_to_shared(source, [0, 0], barrier, tiles.index(phase))
+        if WAITS_FOR_BOTH or phase == 1:
+            mbarrier.wait(barrier, phase)
+
+
+def test_a_wait_that_skips_a_phase_could_pass_at_once():
+    source = TensorDescriptor.from_tensor(torch.zeros(64, 64).half(), [64, 64], LAYOUT)
+    two_phases_kernel[(1,)](source, True)
+    with reported(emulator.Hazard, "can pass early, with no wait for phase 0", "mbarrier.wait(barrier, phase)"):
+        two_phases_kernel[(1,)](source, False)
+
+
+@gluon.jit
+def refill_kernel(source, out):
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+    tile = gl.allocate_shared_memory(gl.float16, [TILE, TILE], source.layout)
+    barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(barrier, count=1)
+    total = gl.zeros([TILE, TILE], gl.float16, layout)
+    for phase in gl.static_range(2):
+        mbarrier.expect(barrier, source.block_type.nbytes)
+        tma.async_copy_global_to_shared(source, [0, 0], barrier, tile)
+        mbarrier.wait(barrier, phase)
+        total += tile.load(layout)
+        hopper.fence_async_shared()
+    gl.store(out, gl.sum(gl.sum(total, 1), 0))
+
+
+def test_a_barrier_alone_does_not_keep_a_tma_load_behind_a_read():
+    source, out = TensorDescriptor.from_tensor(torch.eye(64).half(), [64, 64], LAYOUT), torch.empty(1)
+    refill_kernel[(1,)](source, out)
+    assert out == 128
+    with edited(lambda ptx: re.sub(r"fence\.proxy.*;", "", ptx)):  # Triton would put back a fence that the source lacks
+        with reported(emulator.Hazard, "no fence.proxy.async", "tile.load(layout)", "copy_global_to_shared"):
+            refill_kernel[(1,)](source, out)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

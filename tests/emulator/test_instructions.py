@@ -110,6 +110,26 @@ def test_special_values(ptx, a, b, expected):
     assert_same_floats(run(f"{ptx} $0, $1, $2;", torch.float32, a, b), expected)
 
 
+def test_the_hosts_flushing_of_subnormals_does_not_reach_the_kernel():
+    a, b = torch.full((BLOCK,), 2.0**-100), torch.full((BLOCK,), 2.0**-30)
+    torch.set_flush_denormal(True)
+    try:
+        product = run("mul.f32 $0, $1, $2;", torch.float32, a, b)
+    finally:
+        torch.set_flush_denormal(False)
+    assert product[0].item() == 2.0**-130
+
+
+@pytest.mark.parametrize(
+    "kind, expected",
+    {"finite": "00111", "infinite": "01000", "notanumber": "10000", "normal": "00101", "subnormal": "00010"}.items(),
+)
+def test_classes_of_floats(kind, expected):
+    x = torch.tensor([math.nan, -math.inf, 1, 1e-40, 0]).repeat(BLOCK)[:BLOCK]
+    flags = run(f"{{ .reg .pred p; testp.{kind}.f32 p, $1; selp.s32 $0, 1, 0, p; }}", torch.int32, x)
+    assert "".join(map(str, flags[:5].tolist())) == expected
+
+
 def unsigned(x):
     return x % 2**32
 

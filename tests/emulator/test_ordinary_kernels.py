@@ -1,6 +1,7 @@
 """Kernels of the kinds that people write, against PyTorch."""
 
 from contextvars import copy_context
+from unittest import mock
 
 import pytest
 import torch
@@ -144,8 +145,8 @@ def gather_kernel(addresses, out):
 
 
 def test_a_tensor_of_pointers():
-    rows, out = [torch.full((32,), value) for value in (1.0, 2.0)], torch.empty(2)
-    gather_kernel[(2,)](torch.tensor([row.data_ptr() for row in rows]), out)
+    row, matrix, out = torch.ones(32), torch.arange(3.0)[:, None].repeat(1, 32), torch.empty(2)
+    gather_kernel[(2,)](torch.tensor([row.data_ptr(), matrix[2].data_ptr()]), out)
     assert out.tolist() == [32, 64]
 
 
@@ -163,10 +164,18 @@ def test_atomics():
 
 
 @triton.jit
-def printing_kernel(x):
-    tl.device_print("x", tl.load(x + tl.arange(0, 32)))
+def printing_kernel(x, label: tl.constexpr):
+    tl.device_print(label, tl.load(x + tl.arange(0, 32)))
 
 
 def test_device_print(capsys):
-    printing_kernel[(1,)](torch.arange(32) - 1.5, num_warps=1)
+    printing_kernel[(1,)](torch.arange(32) - 1.5, "x", num_warps=1)
     assert capsys.readouterr().out.splitlines()[:2] == [f"pid (0, 0, 0) idx ( {n}) x: {n - 1.5:f}" for n in range(2)]
+    printing_kernel[(1,)](torch.ones(32), "50%said", num_warps=1)
+    assert "50%said" in capsys.readouterr().out
+
+
+def test_ctrl_c_while_printing_stops_the_launch(monkeypatch):
+    monkeypatch.setattr("builtins.print", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        printing_kernel[(1,)](torch.ones(32), "x", num_warps=1)

@@ -110,14 +110,40 @@ def test_waiting_for_a_program_that_cannot_start_is_a_deadlock():
 @triton.jit
 def mixed_kernel(x):
     if tl.program_id(0) == 0:
-        tl.store(x, 5)
-    else:
-        tl.atomic_add(x, 1)
+        tl.store(x, 0)
+    tl.atomic_add(x, 1)
 
 
-def test_an_atomic_races_with_a_plain_store():
-    with reported(Hazard, "global memory", "tl.store(x, 5)", "tl.atomic_add(x, 1)"):
+@each_schedule
+def test_an_atomic_races_with_the_store_that_clears_its_sum(schedule):
+    """Its acquire would order it after that store, but an acquire covers only what follows it."""
+    with emulator.card("sm_90", schedule=schedule), reported(Hazard, "global", "tl.store(x, 0)", "tl.atomic_add(x, 1)"):
         mixed_kernel[(2,)](integers(1))
+
+
+@triton.jit
+def meeting_kernel(flags, spins):
+    """Every program waits for all, by going round their flags and counting its laps."""
+    tl.atomic_xchg(flags + tl.program_id(0), 1)
+    present = 0
+    while present < tl.num_programs(0):
+        present = 0
+        for other in range(tl.num_programs(0)):
+            present += tl.atomic_add(flags + other, 0, sem="acquire")
+        if spins is not None:
+            tl.atomic_add(spins, 1, sem="relaxed")
+
+
+@each_schedule
+def test_a_spin_over_several_flags_gives_way(schedule):
+    with emulator.card("sm_90", schedule=schedule):
+        meeting_kernel[(100,)](integers(100), spins := integers(1))
+    assert spins >= 100
+
+
+def test_such_a_spin_can_be_a_deadlock_too():
+    with reported(Deadlock, "cannot start", "present += tl.atomic_add"):
+        meeting_kernel[(33,)](integers(33), None)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
-"""Edits the PTX of tileattn's kernels on its way into the emulator."""
+"""Edits the PTX of kernels on its way into the emulator."""
 
-import contextlib
 from unittest import mock
 
 import torch
@@ -10,11 +9,14 @@ from tileattn import emulator
 from tileattn.emulator import driver
 
 
-def run_edited(arch, case, edit, schedule=0):
-    """Checks the case's results, with `edit` applied to the text of each kernel. Gives the launches."""
+def edited(edit):
+    """A context in which `edit` is applied to the text of each kernel that runs."""
     assembled = driver.assembled
-    with contextlib.ExitStack() as stack:
-        card = stack.enter_context(emulator.card(arch, sm_count=1, schedule=schedule))
-        stack.enter_context(mock.patch.object(driver, "assembled", lambda ptx: assembled(edit(ptx))))
+    return mock.patch.object(driver, "assembled", lambda ptx: assembled(edit(ptx)))
+
+
+def run_edited(arch, case, edit, schedule=0):
+    """Checks the case's results, and gives its launches."""
+    with emulator.card(arch, sm_count=1, schedule=schedule) as card, edited(edit):
         check(case, torch.device("cpu"))
     return card.launches

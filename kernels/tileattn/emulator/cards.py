@@ -1,6 +1,7 @@
 """Turns the emulator on and off."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ from tileattn.emulator.toolchain import unavailable
 
 ARCHS = ("sm_80", "sm_89", "sm_90")
 MOST_SMS = 1024
+
+_owner = threading.RLock()  # Triton has one driver for the process, so blocks must end in the order of a stack
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,9 @@ def card(arch: str, sm_count: int | None = None, *, schedule: int = 0) -> Iterat
     if reason := unavailable():
         raise RuntimeError(f"the emulator cannot run here: {reason}. TRITON_INTERPRET=1 needs no compiler")
 
+    if not _owner.acquire(blocking=False):
+        raise RuntimeError("another thread has the emulator on, and its card serves every thread")
+
     result = Card(model)
     previous = triton.runtime.driver._active  # asking for `active` would look for a real card
     triton.runtime.driver.set_active(Driver(model, schedule, result.launches))
@@ -63,3 +69,4 @@ def card(arch: str, sm_count: int | None = None, *, schedule: int = 0) -> Iterat
             yield result
     finally:
         triton.runtime.driver.set_active(previous)
+        _owner.release()

@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import triton
@@ -77,11 +77,16 @@ class Driver:
     def get_benchmarker(self) -> Callable[..., list[float]]:
         """Nothing can be timed, so triton.autotune runs each config once, finds them equal and takes the first."""
 
-        def run_once(call: Callable[[], object], quantiles: tuple[float, ...], **_: object) -> list[float]:
+        def run_once(call: Callable[[], object], quantiles: tuple[float, ...]) -> list[float]:
+            if not isinstance(active := triton.runtime.driver.active, Driver):  # an autotuner keeps this function
+                return active.get_benchmarker()(call, quantiles=quantiles)
             call()
             return [0.0] * len(quantiles)
 
         return run_once
+
+    def get_device_interface(self) -> NoReturn:
+        raise Unsupported("the emulator has no clock, so nothing can be timed in it")
 
     def launcher_cls(self, source: Any, metadata: Any) -> "Launcher":
         """With no module, Triton asks for this again at every launch."""

@@ -55,7 +55,7 @@ class Kernel:
         code = []
         for (name, operands), statement in zip(steps, self._sources, strict=True):
             guard = self._slot(statement.guard.lstrip("!"), statement) if statement.guard else -1
-            row = [forms.setdefault(name, len(forms)), guard, (statement.guard or "").startswith("!"), len(operands)]
+            row = [forms.setdefault(name, len(forms)), guard, statement.guard.startswith("!"), len(operands)]
             for operand in operands:
                 row.append(len(slots))
                 slots += operand
@@ -75,6 +75,8 @@ class Kernel:
                 return self._call(statement)
             if name.startswith(("ld.param", "st.param")) and not self._reads_kernel_parameter(statement):
                 name = re.sub(r"param(::\w+)?", "local", name)
+            if name.startswith("cp.async.c") and any(map(statement.scope.is_predicate, statement.operands)):
+                raise ValueError("the core takes this operand as a length")
             operands = [self._operand(text, statement) for text in statement.operands]
             return [(name if len(operands) <= abi.MOST_OPERANDS else "unknown", operands)]
         except (KeyError, ValueError):
@@ -108,7 +110,7 @@ class Kernel:
             place, *coordinates = re.findall(r"[^,{}]+", re.sub(r"\s", "", text[1:-1]))
             base, _, offset = place.partition("+")
             names = [base, offset or "0", *coordinates]
-        elif text[0] == "{" or "|" in text:
+        elif text[0] == "{" or ("|" in text and text is statement.operands[0]):
             names = re.findall(r"[^\s,{}|]+", text)
         elif statement.name.startswith("brx") and isinstance(targets := _find(text, statement.scope), list):
             names = targets
@@ -146,7 +148,7 @@ class Kernel:
         if variable in self._addresses:
             return self._addresses[variable]
         if variable.space == "shared":
-            if variable.size > variable.itemsize:
+            if variable.size:
                 raise ValueError("Triton has only dynamic shared memory")
             address = abi.SHARED_START
         elif variable.space in ("local", "param"):

@@ -1,9 +1,11 @@
 """Runs one launch in the core, and turns its outcome into a record or an error."""
 
 import ctypes
+import functools
 import re
 import threading
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,6 +61,7 @@ def run(kernel: Kernel, settings: abi.Launch, parameters: list[bytes], regions: 
     """`parameters` are the bytes that the driver received for each of the kernel's parameters."""
     core = abi.core()
     early_uses: set[int] = set()
+    errors: list[BaseException] = []
 
     def find_region(address: int) -> bool:
         found = regions.find_indirect()
@@ -66,7 +69,20 @@ def run(kernel: Kernel, settings: abi.Launch, parameters: list[bytes], regions: 
             core.add_region(ctypes.byref(region))
         return bool(found)
 
-    settings.find_region, settings.print = abi.FindRegion(find_region), abi.Print(device_print)
+    def guarded(callback: Callable[..., object]) -> Callable[..., object]:
+        """An exception, such as that of Ctrl-C, cannot pass through the core, so it waits for the end of the slice."""
+
+        def call(*args: object) -> object:
+            try:
+                return not errors and callback(*args)
+            except BaseException as error:
+                errors.append(error)
+                return False
+
+        return call
+
+    settings.find_region = abi.FindRegion(guarded(find_region))
+    settings.print = abi.Print(guarded(functools.partial(device_print, constants=kernel.buffers)))
     settings.warn_of_early_use = abi.WarnOfEarlyUse(early_uses.add)
     with _one_at_a_time:
         for buffer, value in zip(kernel.parameters, parameters, strict=True):
@@ -75,12 +91,14 @@ def run(kernel: Kernel, settings: abi.Launch, parameters: list[bytes], regions: 
         try:
             for region in regions:
                 core.add_region(ctypes.byref(region))
-            while (status := core.run_slice()) == Status.RUNNING:
+            while (status := core.run_slice()) == Status.RUNNING and not errors:
                 pass
         finally:
             core.free_all()
         message, instructions = core.error_message().decode(), core.instructions_run()
 
+    if errors:
+        raise errors.pop()
     for pc in sorted(early_uses):
         problem = "a wgmma's result is used before its wait. ptxas inserts one, so this costs only speed"
         warnings.warn(f"{kernel.name}: {problem}{kernel.describe(pc)}", RuntimeWarning, stacklevel=2)

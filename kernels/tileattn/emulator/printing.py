@@ -4,18 +4,23 @@ import ctypes
 import re
 import struct
 
+import numpy as np
+
 CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(h*|l*)([a-zA-Z%])")
 
 
-def device_print(template: bytes, arguments: int) -> None:
-    """CUDA's vprintf: the values lie at the address `arguments`, each aligned to its own size."""
+def device_print(template: bytes, arguments: int | None, constants: list[np.ndarray]) -> None:
+    """CUDA's vprintf: the values lie at the address `arguments`, each aligned to its own size.
+
+    A user's text is part of the template, so a stray %s is followed only into the kernel's `constants`.
+    """
     offset = 0
 
     def convert(match: re.Match[str]) -> str:
         nonlocal offset
         flags, length, kind = match.groups()
-        if kind == "%":
-            return "%"
+        if kind not in "diuxXcpseEfFgG" or not arguments:
+            return "%" if kind == "%" else match[0]
         code = "d" if kind in "eEfFgG" else "Q" if kind in "ps" or "l" in length else "I"
         size = struct.calcsize(code)
         offset += -offset % size + size
@@ -23,7 +28,10 @@ def device_print(template: bytes, arguments: int) -> None:
             code.lower() if kind in "di" else code, ctypes.string_at(arguments + offset - size, size)
         )
         if kind == "s":
-            return ctypes.string_at(value).decode()
+            texts = (
+                each[value - each.ctypes.data :] for each in constants if 0 <= value - each.ctypes.data < each.size
+            )
+            return next((text.tobytes().partition(b"\0")[0].decode() for text in texts), match[0])
         return hex(value) if kind == "p" else f"%{flags}{kind}" % value
 
     print(CONVERSION.sub(convert, template.decode()), end="")

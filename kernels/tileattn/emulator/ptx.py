@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 Frames = tuple[tuple[str, int], ...]  # (path, line), from an inlined function out to its callers
 
-COMMENT = re.compile(r"(?m)^([ \t]*\.(?:loc|file)\b.*)|// (begin|end) inline asm|//.*")
+COMMENT = re.compile(r"(?m)^([ \t]*\.(?:loc|file)\b.*)|// (begin|end) inline asm|//.*|/\*[\s\S]*?\*/")
 FUNCTION = re.compile(r"\.(entry|func)\s+(?:\(([^)]*)\)\s*)?([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)\{")
 MODULE_VARIABLE = re.compile(r"(?m)^(?:\.visible |\.weak |\.extern )?(\.(?:global|const|shared)\b[^;]*);")
 TOKEN = re.compile(r"\s*(?:\.loc\s+([^\n]*)|([{}])|([\w$]+)\s*:(?!:)|([^;]+);)")
-INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)(.*)", re.S)
-OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s]+")
+INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([%\w$]+)\s+)?([\w.:]*)(.*)", re.S)
+OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,\s](?:[^,]*[^,\s])?")
 VARIABLE = re.compile(r"\.(\w+)\b.*?\.[bsuf](\d+)\b[^=]*?([\w$]+)\s*(?:\[(\d*)\])?\s*(?:=(.*))?", re.S)
 
 
@@ -31,11 +31,15 @@ class Scope:
 
     parent: "Scope | None" = None
     names: dict[str, int | list[str] | Variable] = field(default_factory=dict)
-    registers: set[str] = field(default_factory=set)  # %r<9> declares %r0 to %r8, and is kept as "%r<"
+    registers: dict[str, bool] = field(default_factory=dict)  # whether each is a predicate; %r<9> is kept as "%r<"
+
+    def is_predicate(self, name: str) -> bool:
+        found = self.registers.get(name, self.registers.get(name.rstrip("0123456789") + "<"))
+        return found if found is not None else bool(self.parent and self.parent.is_predicate(name))
 
 
 class Statement(NamedTuple):
-    guard: str | None
+    guard: str  # as in "!%p1", or empty
     name: str  # with its modifiers and types, as in add.rn.f32
     operands: list[str]
     scope: Scope
@@ -55,7 +59,7 @@ class Function:
 
 class Module:
     def __init__(self, ptx: str) -> None:
-        text = COMMENT.sub(lambda match: match[1] or (f".asm_{match[2]};" if match[2] else ""), ptx)
+        text = COMMENT.sub(_without_comment, ptx)
         self.scope = Scope()
         self.statements: list[Statement] = []
         self.functions: dict[str, Function] = {}
@@ -92,13 +96,14 @@ class Module:
                 in_asm, is_located = statement == ".asm_begin", False
             elif statement.startswith(".reg"):
                 names = re.sub(r"\.\w+", "", statement)
-                scope.registers.update(re.findall(r"([%\w$]+<?)(?:\d+>)?", names))
+                scope.registers |= dict.fromkeys(re.findall(r"([%\w$]+<?)(?:\d+>)?", names), ".pred" in statement)
             elif statement.startswith(".branchtargets"):
                 scope.names[last_label] = re.findall(r"[\w$]+", statement)[1:]
             elif statement.startswith((".param", ".local", ".shared")):
                 _declare([statement], scope)
             elif not statement.startswith(".pragma") and (parts := INSTRUCTION.match(statement)):
-                guard, name, operands = parts.groups()
+                negation, predicate, name, operands = parts.groups("")
+                guard = negation + predicate
                 self.statements.append(Statement(guard, name, OPERAND.findall(operands), scope, function, line, frames))
             is_located |= not (statement or "").startswith(".asm_")
         return position
@@ -116,12 +121,18 @@ class Module:
         return frames if int(line) else ()
 
 
+def _without_comment(match: re.Match[str]) -> str:
+    """Keeps the count of lines, the lines that give places, and the limits of each inline asm."""
+    return match[1] or (f".asm_{match[2]};" if match[2] else " " + "\n" * match[0].count("\n"))
+
+
 def _declare(declarations: list[str], scope: Scope) -> list[Variable]:
     variables = []
     for match in filter(None, (VARIABLE.fullmatch(text.strip()) for text in declarations)):
         space, bits, name, count, values = match.groups("")
+        count = count or ("0" if match[4] is not None else "1")  # dynamic shared memory has no length
         variables.append(
-            Variable(space, name, int(bits) // 8, int(bits) // 8 * int(count or 1), re.findall(r"[^\s,{}]+", values))
+            Variable(space, name, int(bits) // 8, int(bits) // 8 * int(count), re.findall(r"[^\s,{}]+", values))
         )
         scope.names[name] = variables[-1]
     return variables

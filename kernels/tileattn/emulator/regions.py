@@ -10,6 +10,8 @@ import torch
 from tileattn.emulator import abi
 from tileattn.footprint import Footprint
 
+FAR_BYTES, NULL_BYTES = 2**36, 2**16
+
 
 class Regions:
     def __init__(self, arguments: dict[str, Any], buffers: list[np.ndarray]) -> None:
@@ -36,9 +38,11 @@ class Regions:
         for tensor in (footprint.tensor for footprint, _ in self.tensors):
             if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.int64, torch.uint64):
                 words.append(tensor.numpy().ravel().view(np.int64))
-        wanted = set(np.concatenate(words).tolist()) - {footprint.start for footprint, _ in self.tensors}
+        wanted = np.setdiff1d(np.concatenate(words), [footprint.start for footprint, _ in self.tensors])
         live = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and _has_host_memory(x))
-        found = [_with_region(Footprint(x, "a tensor passed by its address")) for x in live if x.data_ptr() in wanted]
+        footprints = [Footprint(x, "a tensor passed by its address") for x in live]
+        inner = np.setdiff1d(wanted, [each.start for each in footprints])  # a view is stricter than its base
+        found = [_with_region(each) for each in footprints if each.start in wanted or each.holds(inner, 1).any()]
         self.tensors += found
         return [region for _, region in found]
 
@@ -50,14 +54,21 @@ class Regions:
             return -1 if holds else max(footprint.start - address, address - footprint.start - footprint.span, 0)
 
         nearest = min((footprint for footprint, _ in self.tensors), key=distance, default=None)
-        if nearest is None:
-            return hex(address)
+        if nearest is None or distance(nearest) > FAR_BYTES or address < NULL_BYTES:
+            return f"address {address:#x}" + (", by a null pointer" if address < NULL_BYTES else "")
         elements, rest = divmod(address - nearest.start, nearest.tensor.itemsize)
         return f"{f'byte {rest} of ' if rest else ''}offset {elements} of {nearest}"
 
 
 def _has_host_memory(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+    """Not so for a fake tensor, or one whose storage has been shrunk."""
+    if not tensor.is_cpu or not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    if storage.device.type != "cpu":
+        return False
+    span = Footprint(tensor).span
+    return not span or int(tensor.storage_offset()) * tensor.itemsize + span <= storage.nbytes()
 
 
 def _footprints(value: Any, name: str) -> Iterator[Footprint]:
@@ -69,6 +80,8 @@ def _footprints(value: Any, name: str) -> Iterator[Footprint]:
     elif hasattr(value, "data_ptr"):
         if not getattr(value, "is_cpu", True):
             raise ValueError(f"{name} must be on the CPU while the emulator is on, got {value.device}")
+        if isinstance(value, torch.Tensor) and not _has_host_memory(value):
+            raise ValueError(f"{name} has no memory for its elements: it is fake, or its storage has been freed")
         yield Footprint(value, name)
 
 

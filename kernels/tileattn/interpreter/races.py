@@ -59,12 +59,12 @@ def find_race(accesses: list[Access]) -> Race | None:
         cells = ranges(first, end - first)
         found, places, inverse = np.unique(history_of[cells], return_index=True, return_inverse=True)
         before = [histories[index] for index in found]
-        for history in before if access.acquires else ():
-            known |= history.release
         for history, cell in zip(before, cells[places], strict=True):
             for kind in CONFLICTS[access.kind]:
                 if unordered := getattr(history, kind) & ~known:
                     return Race(programs[unordered.bit_length() - 1], kind, access, edges[cell])
+        for history in before if access.acquires else ():  # only now, since an acquire orders only what follows it
+            known |= history.release
         history_of[cells] = len(histories) + inverse
         histories += (history.after(access, segment, known) for history in before)
     return None

@@ -226,6 +226,18 @@ def test_unordered_accesses_race_unless_both_are_loads_or_both_atomics(first, se
 
 
 @triton.jit
+def clear_and_add_kernel(total):
+    if tl.program_id(0) == 0:
+        tl.store(total, 0)
+    tl.atomic_add(total, 1)
+
+
+def test_an_acquire_does_not_order_its_own_access():
+    with judged(False, "program 0 stores and program 1 atomically updates"):
+        clear_and_add_kernel[(2,)](torch.zeros(1))
+
+
+@triton.jit
 def wait_kernel(flag, turns, most, HOW: tl.constexpr):
     """Program 0 waits for program 1."""
     if tl.program_id(0) == 0:

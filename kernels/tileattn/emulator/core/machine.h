@@ -60,6 +60,7 @@ void end_program_ordering(const Program *program);
 void join(Clock *clock, const Clock *other);
 void release(Warp *warp, Clock *into);
 void check_finished(const Program *program, int agent, const Clock *clock, const char *event);
+void drain_reads(Clock *clock);
 void commit_group(Program *program, int agent);
 void wait_for_groups(Warp *warp, int agent, uint64_t pending);
 bool happened_before(const Clock *clock, const Program *observer, int64_t program, int agent, uint32_t time);
@@ -89,7 +90,6 @@ uint8_t *local_memory(Warp *warp, int lane, uint32_t offset, int size);
 void check_alignment(uint64_t address, int alignment);
 void read_memory(const Actor *actor, uint64_t address, void *into, int size, bool counts);
 void write_memory(const Actor *actor, uint64_t address, const void *from, int size);
-void note_progress(Program *program);
 
 static inline uint64_t in_shared(uint64_t address) { return SHARED_WINDOW | (uint32_t)address; }
 static inline bool is_shared(uint64_t address) { return address >> 32 == SHARED_WINDOW >> 32; }
@@ -98,6 +98,16 @@ static inline Actor plain_actor(Warp *warp) { return (Actor){warp, &warp->clock,
 
 // Where TMA and wgmma put a 16-byte chunk: its place in a span of 32, 64 or 128 bytes is mixed with higher bits.
 static inline uint32_t swizzled(uint32_t address, int span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
+
+// ---- progress.c ----
+
+void start_progress(void);
+void note_change(void);
+void note_progress(Program *program);
+void note_read(Warp *warp, uint64_t addresses, bool is_atomic);
+bool is_waiting(const Program *program);
+bool is_endless(const Program *last_run, int resident);
+enum { PATIENCE = 20000000 };  // instructions with no progress, after which a launch counts as endless
 
 // ---- transfers.c, barriers.c, mbarriers.c, tensor_cores.c ----
 

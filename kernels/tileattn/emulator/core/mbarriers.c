@@ -74,7 +74,11 @@ static void complete_phase(Program *program, int agent) {
                  "the mbarrier at offset %d can complete a second phase before warp %d has seen the first<pc:%d>",
                  barrier->address - SHARED_START, id, barrier->waits[id].pc);
     memset(barrier->waits, 0, sizeof barrier->waits);
+    barrier->earlier = barrier->completed;
+    if (!barrier->had_loads) barrier->earlier.seen[agent] = 0;  // to know of the arrivals is then enough
+    barrier->had_loads = program->last_issued[agent].time == program->time[agent];
     barrier->gathering.seen[agent] = program->time[agent]++;
+    drain_reads(&barrier->gathering);
     barrier->completed = barrier->gathering;
     barrier->phase++, barrier->pending = barrier->count;
 }
@@ -117,6 +121,15 @@ OP(mbarrier_arrive_after_copies) {
     }
 }
 
+// The same wait would have passed two phases ago, so the warp must know that the barrier has got beyond that.
+static void check_not_early(const Warp *warp, const MBarrier *barrier) {
+    if (barrier->phases_seen[warp->id] >= barrier->phase - 1) return;
+    for (int agent = 0; agent < AGENTS; agent++)
+        if (barrier->earlier.seen[agent] > warp->clock.seen[agent])
+            fail(HAZARD, "a wait for phase %ld of the mbarrier at offset %d can pass early, with no wait for phase %ld",
+                 barrier->phase - 1, barrier->address - SHARED_START, barrier->phase - 2);
+}
+
 // try_wait may wait as long as it likes. Here it waits for success, so that a warp that would spin is a deadlock.
 OP(mbarrier_wait) {
     MBarrier *barriers[LANES];
@@ -130,14 +143,17 @@ OP(mbarrier_wait) {
         barriers[lane] = barrier;
         if ((barrier->phase ^ OPERAND(2)[lane]) & 1) ready |= 1u << lane;
         else if (!HAS(test_wait))
-            WAIT_FOR("the mbarrier at offset %d, which in phase %ld lacks %ld arrivals and %ld bytes",
-                     barrier->address - SHARED_START, barrier->phase, barrier->pending, barrier->bytes);
+            WAIT_FOR("parity %ld of the mbarrier at offset %d, whose phase %ld lacks %ld arrivals and %s%ld bytes%s",
+                     barrier->phase & 1, barrier->address - SHARED_START, barrier->phase, barrier->pending,
+                     barrier->bytes < 0 ? "got " : "", labs(barrier->bytes), barrier->bytes < 0 ? " too many" : "");
     }
     barrier = NULL;
     FOR_LANES {
         if (!(OPERAND(0)[lane] = ready >> lane & 1) || barriers[lane] == barrier) continue;
         barrier = barriers[lane];
+        check_not_early(warp, barrier);
         if (!HAS(relaxed)) join(&warp->clock, &barrier->completed);
+        barrier->phases_seen[warp->id] = barrier->phase;
         barrier->waits[warp->id] = (Stamp){warp->program->time[WARP_AGENT + warp->id], machine.pc};
     }
 }

@@ -61,8 +61,6 @@ void check_alignment(uint64_t address, int alignment) {
     fail(FAULT, "an address is misaligned: it must be a multiple of %d, and is <address:%lu>", alignment, address);
 }
 
-void note_progress(Program *program) { program->repeated_polls = 0, machine.last_progress = machine.instructions; }
-
 static uint16_t cell_bytes(uint64_t address, int size) { return ((1 << size) - 1) << address % CELL; }
 
 // The bytes must lie within one cell, as those of an aligned access do.
@@ -96,5 +94,5 @@ void write_memory(const Actor *actor, uint64_t address, const void *from, int si
     for (int n = 0; n < size; n++) changed |= (target[n] != ((const uint8_t *)from)[n]) << n;
     check_write(actor, cell, cell_bytes(address, size), changed << address % CELL, address, !is_shared(address));
     memcpy(target, from, size);
-    if (changed && !is_shared(address)) note_progress(program);
+    if (changed && !is_shared(address)) note_change();
 }

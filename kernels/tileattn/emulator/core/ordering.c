@@ -53,7 +53,10 @@ static History *joined(History *a, History *b) {
 
 void join(Clock *clock, const Clock *other) {
     for (int agent = 0; agent < AGENTS; agent++) clock->seen[agent] = MAX(clock->seen[agent], other->seen[agent]);
-    for (int id = 0; id < MOST_WARPS; id++) clock->fenced[id] = MAX(clock->fenced[id], other->fenced[id]);
+    for (int id = 0; id < MOST_WARPS; id++) {
+        clock->fenced[id] = MAX(clock->fenced[id], other->fenced[id]);
+        clock->drained[id] = MAX(clock->drained[id], other->drained[id]);
+    }
     clock->history = joined(clock->history, other->history);
 }
 
@@ -148,7 +151,10 @@ OP(fence) {
 // Hints, and fences for what the emulator runs in order anyway.
 OP(nothing) {}
 
+void drain_reads(Clock *clock) { memcpy(clock->drained, clock->seen + WARP_AGENT, sizeof clock->drained); }
+
 OP(proxy_fence) {
+    drain_reads(&warp->clock);
     memcpy(warp->clock.fenced, warp->clock.seen + WARP_AGENT, sizeof warp->clock.fenced);
     tick(warp);
 }

@@ -85,9 +85,11 @@ static _Noreturn void race(const Actor *actor, const char *verb, uint64_t addres
     explain("%s %s ", agent_name(actor->agent), verb);
     if (is_shared(address)) explain("shared memory at offset %u", (uint32_t)address - SHARED_START);
     else explain("global memory at <address:%lu>", address);
+    bool lacks_barrier = is_foreign && happened_before(actor->clock, actor->warp->program, old->program, 0, 0);
     if (!lack) lack = is_foreign ? "release and acquire" : old->agent < COPY_AGENT ? "barrier" : "wait and barrier";
-    fail(HAZARD, ", with no %s to order it after the %s by %s of program %s<pc:%d>", lack, earlier,
-         agent_name(old->agent), program_name(old->program), old->pc);
+    fail(HAZARD, ", with no %s to order it after the %s by %s of program %s%s<pc:%d>", lack, earlier,
+         agent_name(old->agent), program_name(old->program),
+         lacks_barrier ? " (that program's release came earlier, or had no barrier before it)" : "", old->pc);
 }
 
 void check_read(const Actor *actor, Cell *cell, uint16_t bytes, uint64_t address, bool is_global) {
@@ -130,6 +132,9 @@ void check_write(const Actor *actor, Cell *cell, uint16_t bytes, uint16_t change
             bool overlaps = old->bytes & bytes, ordered = overlaps && is_ordered(actor, old);
             if (overlaps && !ordered && !is_harmless(actor, old, list, changed, is_global))
                 race(actor, "writes", address, old, list, NULL);
+            bool needs_fence = overlaps && actor->through_proxy && !is_global && list == READS;
+            if (needs_fence && old->agent < COPY_AGENT && old->time > actor->clock->drained[old->agent])
+                race(actor, "writes", address, old, list, "fence.proxy.async");
             // An atomic cannot stand in for a plain access, since the next atomic conflicts only with the latter.
             link = ordered && !actor->is_atomic ? supersede(link, bytes) : &old->next;
         }

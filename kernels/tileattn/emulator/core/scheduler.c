@@ -1,6 +1,7 @@
 // Runs a grid: which program goes next, which of its warps, and which of that warp's lanes.
 //
 // Schedule 0 goes from the first to the last, 1 from the last to the first, and any other number seeds a random order.
+#include <fenv.h>
 #include <setjmp.h>
 
 #include "machine.h"
@@ -8,8 +9,6 @@
 enum {
     TURN = 4096,  // instructions of one warp
     SLICE = 1 << 20,  // instructions between returns to Python, which then handles signals
-    POLLS = 16,  // repeated reads of global memory, after which a program counts as waiting for another
-    PATIENCE = 20000000,  // instructions with no new address read and no global memory changed
     RANDOM_WINDOW = 8,  // programs that a random schedule interleaves until one waits
 };
 
@@ -29,6 +28,7 @@ static int seated, cursor;
 static int64_t next_id;
 static Program *unused_programs;
 static uint64_t random_state;
+static bool interleaves;  // at random
 
 static int random_below(int limit) {
     random_state = random_state * 6364136223846793005 + 1442695040888963407;
@@ -199,15 +199,14 @@ static void run_round(Program *program) {
     }
 }
 
-// Gives whether the program is waiting for another. It may also stop because it has ended, or had its share.
-static bool run_program(Program *program, uint64_t until) {
-    int rounds = machine.launch.schedule > 1 ? 1 + random_below(32) : INT32_MAX;
-    program->repeated_polls = 0;
-    while (program->running_warps && (rounds-- > 0 || program->repeated_polls) && machine.instructions < until) {
+// Until it ends, waits for another or has had its share.
+static void run_program(Program *program, uint64_t until) {
+    int rounds = interleaves ? 1 + random_below(32) : INT32_MAX;
+    if (is_waiting(program)) program->repeated_polls = 0;
+    while (program->running_warps && (rounds-- > 0 || program->repeated_polls) && !is_waiting(program)) {
         run_round(program);
-        if (program->repeated_polls >= POLLS) return program->running_warps;
+        if (machine.instructions >= until) return;
     }
-    return false;
 }
 
 static _Noreturn void report_endless(void) {
@@ -230,32 +229,44 @@ void start_launch(const Kernel *kernel, const Launch *launch) {
     machine = (struct Machine){*kernel, *launch, (int64_t)launch->grid[0] * launch->grid[1] * launch->grid[2]};
     message[0] = 0, seats = NULL, unused_programs = NULL, next_id = seated = cursor = 0;
     random_state = launch->schedule;
-    start_memory();
+    interleaves = launch->schedule > 1;
+    start_memory(), start_progress();
 }
 
-// Call until it gives anything but RUNNING, and then call free_all.
-Status run_slice(void) {
-    Status failure = setjmp(on_error);
-    if (failure) return failure;
+static Status run_programs(void) {
     if (!seats) seats = allocate(machine.launch.resident * sizeof *seats), start_ordering(), start_races();
-    int schedule = machine.launch.schedule;
     for (uint64_t until = machine.instructions + SLICE; machine.instructions < until;) {
         while (seated < machine.launch.resident && next_id < machine.programs)
             seats[seated++] = (struct Seat){next_id++};
         if (!seated) return FINISHED;
         cursor %= seated;
-        struct Seat *seat = &seats[schedule == 1 ? seated - 1 - cursor : cursor];
-        if (!seat->program) seat->program = start_program(seat->id);
-        if (run_program(seat->program, until)) cursor++;
-        else if (schedule > 1) cursor = random_below(RANDOM_WINDOW);
-        if (!seat->program->running_warps) {
-            end_program(seat->program);
+        struct Seat *seat = &seats[machine.launch.schedule == 1 ? seated - 1 - cursor : cursor];
+        Program *program = seat->program ? seat->program : (seat->program = start_program(seat->id));
+        run_program(program, until);
+        if (is_waiting(program)) cursor++, interleaves = false;  // from here on, all must have their turns
+        if (interleaves) cursor = random_below(RANDOM_WINDOW);
+        if (!program->running_warps) {
+            end_program(program);
             memmove(seat, seat + 1, (seats + --seated - seat) * sizeof *seat);
-            machine.last_progress = machine.instructions;
+            note_change();
         }
-        if (machine.instructions - machine.last_progress > PATIENCE) report_endless();
+        if (is_endless(program, seated)) report_endless();
     }
     return RUNNING;
+}
+
+static Status run_until_error(void) {
+    Status failure = setjmp(on_error);
+    return failure ? failure : run_programs();
+}
+
+// Call until it gives anything but RUNNING, and then call free_all.
+Status run_slice(void) {
+    fenv_t callers;  // which may flush subnormals
+    fegetenv(&callers), fesetenv(FE_DFL_ENV);
+    Status status = run_until_error();
+    fesetenv(&callers);
+    return status;
 }
 
 uint64_t instructions_run(void) { return machine.instructions; }

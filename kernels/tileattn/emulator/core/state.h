@@ -25,6 +25,7 @@ typedef struct History History;
 typedef struct {
     uint32_t seen[AGENTS];  // the latest time of each agent of this program
     uint32_t fenced[MOST_WARPS];  // how much of each warp's work a fence.proxy.async has shown to TMA and wgmma
+    uint32_t drained[MOST_WARPS];  // up to when its reads cannot meet a TMA load: an mbarrier also sees to that
     History *history;  // what atomics have told
 } Clock;
 
@@ -67,7 +68,7 @@ struct Warp {
     enum { AWAKE, ASLEEP, WOKEN } at_barrier;
     int register_limit;
     uint32_t *written_at, last_wgmma;  // for each register, the time of the wgmma that writes it
-    uint64_t recent_addresses[64];
+    void *recent_addresses[64];  // see progress.c
 };
 
 typedef struct {
@@ -81,6 +82,9 @@ typedef struct {
     bool is_live;
     int64_t phase, count, pending, bytes;
     Clock gathering, completed;  // what the open phase and the one before it tell their waiters
+    Clock earlier;  // what it takes to know that the phase before those two is complete
+    bool had_loads;  // whether TMA had a part in the last completed phase
+    int64_t phases_seen[MOST_WARPS];
     Stamp waits[MOST_WARPS];  // those that saw the last phase complete
 } MBarrier;
 
@@ -109,5 +113,5 @@ extern struct Machine {
     int32_t pc;
     bool is_blocked, is_explaining;
     uint64_t events;  // instructions, and arrivals that left a warp waiting
-    uint64_t instructions, last_progress;
+    uint64_t instructions;
 } machine;

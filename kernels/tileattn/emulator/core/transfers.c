@@ -1,15 +1,12 @@
 // Loads, stores, atomics and copies that lanes make.
 #include "machine.h"
 
-// Each lane's generic address in an operand. A warp that keeps returning to the same global addresses is polling.
-static void find_addresses(Warp *warp, const Instruction *i, Mask mask, int operand, bool is_global, Register into) {
+// Each lane's generic address in an operand. Gives their sum if they are in global memory, and otherwise 0.
+static uint64_t find_addresses(Warp *warp, const Instruction *i, Mask mask, int operand, bool is_global,
+                               Register into) {
     uint64_t sum = 0;
     FOR_LANES sum += into[lane] = is_global ? ADDRESS(operand, lane) : generic_address(i, ADDRESS(operand, lane));
-    if (is_shared(into[FIRST_LANE]) || is_local(into[FIRST_LANE]) || HAS(param)) return;
-    uint64_t *recent = &warp->recent_addresses[machine.pc % 64];
-    if (*recent == sum) warp->program->repeated_polls++, warp->program->last_poll = machine.pc;
-    else note_progress(warp->program);
-    *recent = sum;
+    return is_shared(into[FIRST_LANE]) || is_local(into[FIRST_LANE]) || HAS(param) ? 0 : sum;
 }
 
 // Lanes that ask for the same address share one request.
@@ -47,21 +44,26 @@ typedef uint8_t Vector[CELL + 8];  // with room for pack and unpack to move whol
 // Shared memory belongs to one program, whatever scope is named.
 static bool is_within_program(const Instruction *i, uint64_t address) { return HAS(cta) || is_shared(address); }
 
+// It comes after the access, since an acquire orders only what follows it.
+static void acquire(Warp *warp, const Instruction *i, Mask mask, const Register addresses) {
+    FOR_LANES acquire_from(warp, addresses[lane], is_within_program(i, addresses[lane]), HAS(acquire));
+}
+
 OP(load) {
     Actor actor = plain_actor(warp);
     actor.is_atomic = HAS(volatile) || HAS(relaxed) || HAS(acquire);
     int size = access_bytes(i, 0);
     Register addresses;
     Vector bytes = {0};
-    find_addresses(warp, i, mask, 1, false, addresses);
+    note_read(warp, find_addresses(warp, i, mask, 1, false, addresses), actor.is_atomic);
     FOR_LANES {
         uint64_t address = addresses[lane];
         check_alignment(address, size);
-        if (actor.is_atomic) acquire_from(warp, address, is_within_program(i, address), HAS(acquire));
         if (is_local(address)) memcpy(bytes, local_memory(warp, lane, address, size), size);
         else read_memory(&actor, address, bytes, size, !HAS(param) && is_first_request(addresses, mask, lane));
         unpack(warp, i, lane, bytes);
     }
+    if (actor.is_atomic) acquire(warp, i, mask, addresses);
 }
 
 OP(store) {
@@ -106,12 +108,11 @@ OP(atomic) {
     int place = HAS(atom), size = access_bytes(i, place + 1), each = element_bytes(TYPE(0));
     Register addresses;
     Mask wrote = 0;
-    find_addresses(warp, i, mask, place, false, addresses);
+    note_read(warp, find_addresses(warp, i, mask, place, false, addresses), true);
     FOR_LANES {
         uint64_t address = addresses[lane];
         Vector old = {0}, new;
         check_alignment(address, size);
-        if (HAS(atom)) acquire_from(warp, address, is_within_program(i, address), HAS(acquire));
         read_memory(&actor, address, old, size, true);
         for (int n = 0; n < size / each; n++) {
             uint64_t value, operand = ITEM(place + 1, n)[lane];
@@ -125,6 +126,7 @@ OP(atomic) {
     unchanged:
         if (HAS(atom)) unpack(warp, i, lane, old);
     }
+    if (HAS(atom)) acquire(warp, i, mask, addresses);
     History *history = wrote && HAS(release) ? snapshot(warp) : warp->fenced_release;
     FOR_BITS(lane, wrote) publish(warp, addresses[lane], is_within_program(i, addresses[lane]), history, true);
 }
@@ -137,7 +139,7 @@ OP(copy) {
     const uint64_t *lengths = OPERAND(i->operands > 3 + HAS(cache_hint) ? 3 : 2);
     Register sources = {0};
     Mask reading = 0;
-    find_addresses(warp, i, mask, 1, true, sources);
+    note_read(warp, find_addresses(warp, i, mask, 1, true, sources), false);
     FOR_LANES {
         uint32_t length = lengths[lane];
         Vector bytes = {0};
