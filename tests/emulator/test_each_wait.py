@@ -41,12 +41,10 @@ class Removals:
         (self.ptx,) = {each.ptx for case in self.cases for each in run_edited(arch, case, str) if kernel in each.name}
         self.places = list(SYNCHRONISATION.finditer(self.ptx))
 
-    def is_reported(self, *places, by="nanosleep.u32 0;", schedule=0):
+    def is_reported(self, place, by="nanosleep.u32 0;", schedule=0):
         """A wrong result with no report is a blind spot, and fails the test."""
-        edited = self.ptx
-        for place in sorted(places, key=re.Match.start, reverse=True):
-            stand_in = "mov.pred complete, 1;" if "try_wait" in place[0] and by != "trap;" else by
-            edited = edited[: place.start()] + stand_in + edited[place.end() :]
+        stand_in = "mov.pred complete, 1;" if "try_wait" in place[0] and by != "trap;" else by
+        edited = self.ptx[: place.start()] + stand_in + self.ptx[place.end() :]
         try:
             with warnings.catch_warnings(action="error", category=RuntimeWarning):
                 for case in self.cases:
@@ -55,7 +53,7 @@ class Removals:
             return True
         return False
 
-    def reason(self, place, unreported):
+    def reason(self, place):
         if not self.is_reported(place, by="trap;"):
             return "never runs"
         if place[1] == "wgmma.fence":
@@ -63,11 +61,9 @@ class Removals:
         if place[1] == "bar.sync":
             assert not any(self.is_reported(place, schedule=schedule) for schedule in (1, 2))
             return "a barrier that the others make needless"
-        if self.is_reported(*(other for other in unreported if other[1] == place[1])):
-            return "covered by another of its kind"
-        commits = [other for other in self.places if other[1] == place[1] and other.start() >= place.start()]
-        if place[1] == "cp.async.commit_group" and len(commits) > 1 and self.is_reported(*commits):
-            return "the next commit takes in its copies"
+        straight_code = re.split(r"\sbra\b", self.ptx[place.end() :])[0]
+        if re.search(r"commit_group|wait_group\s+0", place[0]) and place[0] in straight_code:
+            return "the same commit or wait follows before the next branch"
         if re.fullmatch(r"cp\.async\.wait_group\s+0;", place[0]):
             return "drains prefetches into buffers that are not used again"
         if place[1] == "fence.proxy":
@@ -80,6 +76,6 @@ class Removals:
 def test_each_removal_is_reported_or_explained(arch, kernel):
     removals = Removals(arch, kernel)
     unreported = [place for place in removals.places if not removals.is_reported(place)]
-    reasons = Counter(removals.reason(place, unreported) for place in unreported)
+    reasons = Counter(removals.reason(place) for place in unreported)
     print(f"\n{kernel} on {arch}: {len(removals.places) - len(unreported)} reported, and {dict(reasons)}")
     assert not [reason for reason in reasons if reason.startswith("unexplained")]

@@ -47,6 +47,8 @@ def multiplier(c, tiles, full, empty, FAULT: gl.constexpr):
     result = gl.allocate_shared_memory(gl.float16, [TILE, TILE], c.layout, total.to(gl.float16))
     hopper.fence_async_shared()
     tma.async_copy_shared_to_global(c, [0, 0], result)
+    if FAULT == "reuse before the store":
+        result.store(gl.zeros_like(total).to(gl.float16))
     if FAULT != "end before the store":
         tma.store_wait(0)
 
@@ -87,6 +89,7 @@ FAULTS = {
     "use before the load": (emulator.Hazard, "TMA load", "warpgroup_mma("),
     "refill without waiting": (emulator.EmulatorError, "mbarrier|wgmma", "full.index(slot)"),
     "release before the product": (emulator.Hazard, "read by a wgmma", "warpgroup_mma(", "copy_global_to_shared"),
+    "reuse before the store": (emulator.Hazard, "read by a TMA store", "result.store(", "copy_shared_to_global"),
     "end before the store": (emulator.Hazard, "no wait for a TMA store", "copy_shared_to_global"),
     "expect too much": (emulator.Deadlock, "lacks 0 arrivals and 8192 bytes", "wait(full.index", "wait(empty.index"),
     "no initialisation": (emulator.Fault, "no initialised mbarrier", "full.index(slot)"),

@@ -36,6 +36,19 @@ def test_races_are_found_in_whichever_order_the_programs_run(schedule):
 
 
 @triton.jit
+def take_kernel(x, out):
+    if tl.program_id(0) == 0:
+        tl.store(out, tl.load(x))
+    tl.store(x, 7)
+
+
+@each_schedule
+def test_stores_of_equal_bytes_do_not_hide_a_read(schedule):
+    with emulator.card("sm_90", schedule=schedule), reported(Hazard, "global", "tl.load(x)", "tl.store(x, 7)"):
+        take_kernel[(2,)](integers(1), integers(1), num_warps=1)
+
+
+@triton.jit
 def merge_kernel(parts, arrivals, total, SEM: tl.constexpr, SCOPE: tl.constexpr, BARRIER: tl.constexpr):
     """The last program to finish adds up the parts."""
     column = tl.arange(0, 128)

@@ -58,6 +58,7 @@ uint64_t pick_float(uint64_t a, uint64_t b, Type type, bool larger);
 void start_ordering(void);
 void end_program_ordering(const Program *program);
 void join(Clock *clock, const Clock *other);
+void tick(Warp *warp);
 void release(Warp *warp, Clock *into);
 void check_finished(const Program *program, int agent, const Clock *clock, const char *event);
 void drain_reads(Clock *clock);

@@ -61,7 +61,7 @@ void join(Clock *clock, const Clock *other) {
 }
 
 // What the warp does from here on is not covered by what it has just told others.
-static void tick(Warp *warp) { warp->clock.seen[warp->id] = ++warp->program->time[warp->id]; }
+void tick(Warp *warp) { warp->clock.seen[warp->id] = ++warp->program->time[warp->id]; }
 
 void release(Warp *warp, Clock *into) {
     join(into, &warp->clock);

@@ -9,6 +9,7 @@ typedef struct {
     int32_t program, pc;
     uint16_t bytes;  // a bit for each byte of the cell
     uint8_t agent;
+    bool is_overwritten;  // of a read
 } Access;
 
 // Accesses are named by number, which halves the size of a link. 0 ends a list.
@@ -55,7 +56,7 @@ static void remember(const Actor *actor, Cell *cell, int list, uint16_t bytes) {
             if (list != WRITES && !(bytes & ~old->bytes) && ended_unheard(old->program)) return;
         } else if (old->agent == actor->agent) {
             if (old->time == time && old->pc == machine.pc) {
-                old->bytes |= bytes;
+                old->bytes |= bytes, old->is_overwritten = false;
                 return;
             }
             link = supersede(link, bytes);
@@ -70,7 +71,7 @@ static void remember(const Actor *actor, Cell *cell, int list, uint16_t bytes) {
         if (!(number = ++access_count)) stop(OUT_OF_MEMORY);
         if (number == 1 || number % BLOCK == 0) blocks[number / BLOCK] = allocate(BLOCK * sizeof(Access));
     }
-    *access_at(number) = (Access){cell->lists[list], time, program->id, machine.pc, bytes, actor->agent};
+    *access_at(number) = (Access){cell->lists[list], time, program->id, machine.pc, bytes, actor->agent, false};
     cell->lists[list] = number;
 }
 
@@ -132,11 +133,14 @@ void check_write(const Actor *actor, Cell *cell, uint16_t bytes, uint16_t change
             bool overlaps = old->bytes & bytes, ordered = overlaps && is_ordered(actor, old);
             if (overlaps && !ordered && !is_harmless(actor, old, list, changed, is_global))
                 race(actor, "writes", address, old, list, NULL);
-            bool needs_fence = overlaps && actor->through_proxy && !is_global && list == READS;
+            bool needs_fence = overlaps && actor->through_proxy && !is_global && list == READS && !old->is_overwritten;
             if (needs_fence && old->agent < COPY_AGENT && old->time > actor->clock->drained[old->agent])
                 race(actor, "writes", address, old, list, "fence.proxy.async");
             // An atomic cannot stand in for a plain access, since the next atomic conflicts only with the latter.
-            link = ordered && !actor->is_atomic ? supersede(link, bytes) : &old->next;
+            // Nor can a plain store for its own program's reads, since a store of the same bytes will be let past it.
+            bool stays = list == READS && actor->agent < COPY_AGENT && old->program == actor->warp->program->id;
+            old->is_overwritten |= ordered && stays;
+            link = ordered && !actor->is_atomic && !stays ? supersede(link, bytes) : &old->next;
         }
     }
     remember(actor, cell, actor->is_atomic ? ATOMIC_WRITES : WRITES, bytes);

@@ -54,6 +54,7 @@ OP(replace_in_tensor_map) {
 OP(copy_tensor_map) {
     MapBytes map = load_map(warp, in_shared(ADDRESS(1, FIRST_LANE)));
     store_map(warp, ADDRESS(0, FIRST_LANE), &map);
+    drain_reads(&warp->clock), tick(warp);  // it is a proxy fence too, and TMA may then reuse the space
 }
 
 static void check_box(const TensorMap *map, int rank, const int64_t *corner, uint64_t shared, bool is_load) {
