@@ -25,9 +25,10 @@ PREFILL = Case("dense", (), **SMALL, config=PrefillConfig(**TILES))
 BACKWARD = PREFILL.but(backward=True, backward_config=BackwardConfig(**TILES, dq_block_n=16))
 # For each kernel, inputs that go round both of its loops, and that skip one or the other.
 DENSE_LENGTHS = [((320, 400),), ((64, 96),), ((16, 7),)]
+LARGE_SCORES = BACKWARD.but(lengths=((64, 96),), sizes=(30, 30, 1))  # dq then has a third loop
 INPUTS = {
     "prefill_kernel": [PREFILL.but(lengths=lengths) for lengths in DENSE_LENGTHS],
-    "dq_kernel": [BACKWARD.but(lengths=lengths) for lengths in DENSE_LENGTHS],
+    "dq_kernel": [BACKWARD.but(lengths=lengths) for lengths in DENSE_LENGTHS] + [LARGE_SCORES],
     "dkdv_kernel": [BACKWARD.but(lengths=lengths) for lengths in DENSE_LENGTHS],
     "decode_kernel": [
         Case("paged", ((1, 1500), (1, 70), (1, 256), (1, 900)), **SMALL | {"window": (1100, 0)}, kv_dtype=INT8)
@@ -62,7 +63,7 @@ class Removals:
             assert not any(self.is_reported(place, schedule=schedule) for schedule in (1, 2))
             return "a barrier that the others make needless"
         straight_code = re.split(r"\sbra\b", self.ptx[place.end() :])[0]
-        if re.search(r"commit_group|wait_group\s+0", place[0]) and place[0] in straight_code:
+        if re.search(r"commit_group|wait_group\S*\s+0", place[0]) and place[0] in straight_code:
             return "the same commit or wait follows before the next branch"
         if re.fullmatch(r"cp\.async\.wait_group\s+0;", place[0]):
             return "drains prefetches into buffers that are not used again"

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tileattn
 
@@ -96,6 +97,21 @@ def test_an_autotuned_matmul(card):
     matmul_kernel[lambda meta: [triton.cdiv(size, meta["BLOCK"]) for size in c.shape]](a, b, c, 144, 80, 208)
     torch.testing.assert_close(c, a.float() @ b.float(), atol=1e-4, rtol=1e-5)
     assert card.launches[-1].grid == (3, 2, 1) and "cp.async" in card.launches[-1].ptx
+
+
+@triton.jit
+def specialised_kernel(a, b, c, depth):
+    total = tl.zeros((64, 128), tl.float32)
+    for start in tl.range(0, depth, 64, warp_specialize=True):
+        total = tl.dot(a.load([0, start]), b.load([start, 0]), total)
+    c.store([0, 0], total.to(tl.float16))
+
+
+def test_a_matmul_that_triton_specialises_by_itself(card):
+    a, b, c = (torch.randint(-2, 3, shape).half() for shape in ((64, 328), (328, 72), (64, 72)))
+    boxes = (a, [64, 64]), (b, [64, 128]), (c, [64, 128])
+    specialised_kernel[(1,)](*(TensorDescriptor.from_tensor(*box) for box in boxes), 328)
+    assert torch.equal(c.float(), a.float() @ b.float()) and "setmaxnreg" in card.launches[0].ptx
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from triton import knobs
 from triton._C.libtriton import nvidia
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.experimental.gluon.language.nvidia import blackwell
@@ -68,6 +69,13 @@ def pretend_to_be_a_card():
     nvidia.cublas.CublasLt = lambda _: SimpleNamespace(matmul=cublas_matmul)
     parse = CUDABackend.parse_options
     CUDABackend.parse_options = lambda backend, options: parse(backend, options | {"instrumentation_mode": ""})
+    make_llir = CUDABackend.make_llir
+
+    def make_plain_llir(*args):
+        knobs.compilation.instrumentation_mode = ""  # Triton 3.6 reads it here
+        return make_llir(*args)
+
+    CUDABackend.make_llir = make_plain_llir
     vars(blackwell).setdefault("float2", None)  # gluon/test_core.py imports it, and the 3.8.0 wheel lacks it
     process.enter_context(CudaIsCpu())
 
@@ -75,7 +83,7 @@ def pretend_to_be_a_card():
 def skip_the_assembler():
     """Nothing runs its output. The key changes too, so that no real launch finds these kernels in the cache."""
     CUDABackend.make_cubin = lambda *_: b"none"
-    CUDABackend.hash = lambda backend: f"no assembler {backend.target.arch}"
+    CUDABackend.hash = lambda backend: f"no assembler, no sanitizer {backend.target.arch}"
     occupancy.resource_usage = lambda cubin: {"REG": 64}
 
 

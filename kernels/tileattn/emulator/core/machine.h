@@ -115,5 +115,6 @@ enum { PATIENCE = 20000000 };  // instructions with no progress, after which a l
 uint64_t combine(const Instruction *i, Type type, uint64_t old, uint64_t operand, bool flush);
 void settle_barriers(Program *program);
 int mbarrier_agent(Warp *warp, uint64_t address);
+void check_initialised_once(const Program *program, int agent);
 void deliver(Warp *warp, int agent, int64_t bytes);
 void check_accumulators(Warp *warp, const Instruction *i);

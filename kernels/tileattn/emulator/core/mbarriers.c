@@ -20,11 +20,22 @@ static bool is_live(const Program *program, int agent) {
     return barrier && barrier->is_live && !memcmp(program->shared + barrier->address - SHARED_START, &MARK, 8);
 }
 
+// Triton 3.6 initialises spare mbarriers twice, and then puts data in their place. So this is a fault only once the
+// barrier is used, or if it is still there when the program ends.
+void check_initialised_once(const Program *program, int agent) {
+    const MBarrier *barrier = mbarrier_of(program, agent);
+    if (!barrier->second_init || !is_live(program, agent)) return;
+    explain("the mbarrier at offset %d is initialised twice, with no mbarrier.inval between<pc:%d>",
+            barrier->address - SHARED_START, barrier->second_init);
+    stop(FAULT);
+}
+
 // Every use counts as a read, so that it must be ordered after the initialisation and before the invalidation.
 int mbarrier_agent(Warp *warp, uint64_t address) {
     int agent = find_agent(warp->program, address);
     if (!is_live(warp->program, agent))
         fail(FAULT, "there is no initialised mbarrier at offset %d", (int)address - SHARED_START);
+    check_initialised_once(warp->program, agent);
     Actor actor = plain_actor(warp);
     uint64_t contents;
     read_memory(&actor, address, &contents, 8, false);
@@ -39,9 +50,7 @@ OP(mbarrier_init) {
         int agent = find_agent(program, address);
         int32_t count = OPERAND(1)[lane];
         if (count < 1 || count >= 1 << 20) fail(FAULT, "an mbarrier cannot count %d arrivals", count);
-        if (is_live(program, agent))
-            fail(FAULT, "the mbarrier at offset %d is initialised twice, with no mbarrier.inval between",
-                 (int)address - SHARED_START);
+        int32_t second_init = is_live(program, agent) ? machine.pc : 0;
         write_memory(&actor, address, &MARK, 8);
         if (!agent) {
             if ((agent = MBARRIER_AGENT + program->mbarrier_count) == AGENTS)
@@ -49,8 +58,7 @@ OP(mbarrier_init) {
             MBarrier **place = &program->mbarriers[program->mbarrier_count++];
             if (!*place) *place = allocate(sizeof(MBarrier));
         }
-        *mbarrier_of(program, agent) =
-            (MBarrier){.address = address, .is_live = true, .count = count, .pending = count};
+        *mbarrier_of(program, agent) = (MBarrier){address, true, second_init, .count = count, .pending = count};
     }
 }
 

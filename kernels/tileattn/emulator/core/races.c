@@ -119,7 +119,7 @@ void check_read(const Actor *actor, Cell *cell, uint16_t bytes, uint64_t address
 static bool is_harmless(const Actor *actor, const Access *old, int list, uint16_t changed, bool is_global) {
     const Program *program = actor->warp->program;
     if (list == WRITES && !actor->is_atomic && !(old->bytes & changed)) {  // several warps hold copies of one value
-        if (old->agent < COPY_AGENT && actor->agent < COPY_AGENT) return true;
+        if (is_global || (old->agent < COPY_AGENT && actor->agent < COPY_AGENT)) return true;
         if (old->pc == machine.pc && old->time == program->time[actor->agent]) return true;
     }
     // In x = load(p); store(p, f(x)), every warp that holds a copy loads it, and only one copy is stored.

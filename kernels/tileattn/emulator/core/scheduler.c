@@ -100,6 +100,7 @@ static void end_program(Program *program) {
     Clock known = {0};
     for (int id = 0; id < machine.launch.warps; id++) join(&known, &program->warps[id].clock);
     for (int agent = 0; agent < AGENTS; agent++) check_finished(program, agent, &known, "the program ends");
+    for (int n = 0; n < program->mbarrier_count; n++) check_initialised_once(program, MBARRIER_AGENT + n);
     forget_cells(program->cells, cell_count());
     end_program_ordering(program);
     program->next_unused = unused_programs, unused_programs = program;

@@ -80,6 +80,7 @@ typedef struct {
 typedef struct {
     uint32_t address;
     bool is_live;
+    int32_t second_init;  // the instruction, or 0
     int64_t phase, count, pending, bytes;
     Clock gathering, completed;  // what the open phase and the one before it tell their waiters
     Clock earlier;  // what it takes to know that the phase before those two is complete
