@@ -115,6 +115,24 @@ def test_the_process_is_left_as_it_was(tmp_path):
     assert (run.returncode, run.stderr) == (0, "")
 
 
+STRAY = """
+import torch, triton, triton.language as tl, tileattn
+
+@triton.jit
+def stray(x):
+    tl.store(x + 9, 1)
+
+stray[(1,)](torch.zeros(4))
+"""
+
+
+def test_an_error_quotes_the_source_where_it_is_now(tmp_path):
+    """The second run finds the first one's PTX in Triton's cache."""
+    for folder in tmp_path / "old", tmp_path / "new":
+        folder.mkdir()
+        assert f"{folder}/script.py:6: tl.store(x + 9, 1)" in python(STRAY, folder, TILEATTN_EMULATE="sm_90").stderr
+
+
 @pytest.mark.parametrize(
     "variables, words",
     [

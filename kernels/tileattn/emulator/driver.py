@@ -16,6 +16,7 @@ from tileattn.emulator import abi, launch
 from tileattn.emulator.backend import nvidia_driver
 from tileattn.emulator.errors import Fault, Unsupported
 from tileattn.emulator.kernel import Kernel
+from tileattn.emulator.ptx import relocated
 from tileattn.emulator.regions import Regions
 from tileattn.gpu import Gpu
 
@@ -102,12 +103,14 @@ class Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
         _triton_utils()  # which sets the globals that Triton's launcher reads
         self._triton_launcher, self._metadata = nvidia_driver().CudaLauncher(source, metadata), metadata
-        self._names = source.fn.arg_names if hasattr(source, "fn") else list(map(str, source.signature))
         files = get_cache_manager(metadata.hash).get_group(f"{source.name[:150]}.json") or {}
         paths = {Path(path).suffix: Path(path) for path in files.values()}
         if ".ptx" not in paths:
             raise ValueError(f"Triton's cache has no PTX for {source.name}; unset TRITON_STORE_BINARY_ONLY")
         self.ptx, self._registers = paths[".ptx"].read_text(), _registers(paths[".cubin"].read_bytes())
+        self._names = list(map(str, source.signature))
+        if hasattr(source, "fn"):  # and not a file of IR
+            self._names, self.ptx = source.fn.arg_names, relocated(self.ptx, source.fn.fn.__code__.co_filename)
 
     def __call__(self, x: int, y: int, z: int, stream: int, function: int, *args: Any) -> None:
         driver, kernel = triton.runtime.driver.active, assembled(self.ptx)

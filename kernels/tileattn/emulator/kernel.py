@@ -4,10 +4,8 @@ import ctypes
 import linecache
 import re
 import struct
-from pathlib import Path
 
 import numpy as np
-import triton
 
 from tileattn.emulator import abi
 from tileattn.emulator.forms import form_of
@@ -18,7 +16,7 @@ FIXED_REGISTERS = {"%tid.y": 0, "%tid.z": 0, "%ntid.y": 1, "%ntid.z": 1, "WARP_S
 FIXED_REGISTERS |= {"%cluster_ctarank": 0, "%cluster_nctarank": 1}
 RUNTIME_CALLS = {"__assertfail": "_assertfail", "vprintf": "_vprintf"}
 VARIABLE_ALIGNMENT = 128  # that of a tensor map
-TRITON_FOLDER = f"{Path(triton.__file__).parent}/"
+TRITONS_OWN = re.compile(r"/triton/(language|experimental|tools)/")
 
 Step = tuple[str, list[list[int]]]  # an instruction's name, and the registers of each operand
 
@@ -88,21 +86,25 @@ class Kernel:
         return base.startswith("%") or any(base == each.name for each in self._module.entry.parameters)
 
     def _call(self, statement: Statement) -> list[Step]:
-        operands = [re.findall(r"[\w$]+", text) for text in statement.operands]
-        results, (name,), arguments = [*([] if statement.operands[0][0] == "(" else [[]]), *operands, []][:3]
-        given, taken = ([self._slot(each, statement) for each in names] for names in (arguments, results))
+        """Its operands are "(results), name, (arguments)", and either list may be absent."""
+        name = next(text for text in statement.operands if text[0] != "(")
+        place = statement.operands.index(name)
+        taken, given = (
+            [self._slot(each, statement) for each in re.findall(r"[\w$]+", "".join(texts))]
+            for texts in (statement.operands[:place], statement.operands[place + 1 :])
+        )
         if name in RUNTIME_CALLS:
             return [(RUNTIME_CALLS[name], [[slot] for slot in given])]
         callee = self._module.functions[name]
 
-        def copy(outer: int, inner: Variable, direction: int) -> Step:
-            places = [[self._constant(self._address(inner))], [outer]][::direction]
-            return "_copy_argument", [*places, [self._constant(inner.size)]]
+        def copy(outer: int, variable: Variable, inward: bool) -> Step:
+            inner, size = self._constant(self._address(variable)), self._constant(variable.size)
+            return "_copy_argument", [[inner], [outer], [size]] if inward else [[outer], [inner], [size]]
 
         return [
-            *(copy(outer, inner, 1) for outer, inner in zip(given, callee.parameters, strict=True)),
+            *(copy(outer, inner, inward=True) for outer, inner in zip(given, callee.parameters, strict=True)),
             ("_call", [[self._label(callee.start)], [self._register(callee)]]),
-            *(copy(outer, inner, -1) for outer, inner in zip(taken, callee.results, strict=True)),
+            *(copy(outer, inner, inward=False) for outer, inner in zip(taken, callee.results, strict=True)),
         ]
 
     def _operand(self, text: str, statement: Statement) -> list[int]:
@@ -171,7 +173,7 @@ class Kernel:
     def describe(self, pc: int) -> str:
         """The lines of Python that lead to an instruction, innermost first and without Triton's own, then its PTX."""
         statement = self._sources[pc]
-        frames = [frame for frame in statement.frames if not frame[0].startswith(TRITON_FOLDER)] or statement.frames
+        frames = [frame for frame in statement.frames if not TRITONS_OWN.search(frame[0])] or statement.frames
         lines = [f"{path}:{line}: {linecache.getline(path, line).strip()}" for path, line in frames]
         return "\n    ".join([":", *lines, f"PTX line {statement.line}: {self.instruction(pc)}"])
 

@@ -1,5 +1,6 @@
 """Parses the text of a PTX module into statements, each with its scope and its place in the Python source."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,6 +122,16 @@ class Module:
         return frames if int(line) else ()
 
 
+def relocated(ptx: str, path: str) -> str:
+    """For a kernel whose source is now at `path`. Triton's cache may hold PTX that was made from a copy elsewhere."""
+    first = re.search(r'\.file\s+1 "(.*?)"', ptx)
+    if not first or first[1] == path:
+        return ptx
+    shared = os.path.commonprefix([first[1][::-1], path[::-1]])[::-1]
+    old, new = first[1].removesuffix(shared), path.removesuffix(shared)
+    return re.sub(rf'(\.file\s+\d+ "){re.escape(old)}', lambda match: match[1] + new, ptx)
+
+
 def _without_comment(match: re.Match[str]) -> str:
     """Keeps the count of lines, the lines that give places, and the limits of each inline asm."""
     return match[1] or (f".asm_{match[2]};" if match[2] else " " + "\n" * match[0].count("\n"))
@@ -131,8 +142,7 @@ def _declare(declarations: list[str], scope: Scope) -> list[Variable]:
     for match in filter(None, (VARIABLE.fullmatch(text.strip()) for text in declarations)):
         space, bits, name, count, values = match.groups("")
         count = count or ("0" if match[4] is not None else "1")  # dynamic shared memory has no length
-        variables.append(
-            Variable(space, name, int(bits) // 8, int(bits) // 8 * int(count), re.findall(r"[^\s,{}]+", values))
-        )
+        itemsize = int(bits) // 8
+        variables.append(Variable(space, name, itemsize, itemsize * int(count), re.findall(r"[^\s,{}]+", values)))
         scope.names[name] = variables[-1]
     return variables
