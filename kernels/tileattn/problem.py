@@ -103,6 +103,11 @@ class Problem:
         return self.bias_dtype is not None
 
     @property
+    def chunk_invariant(self) -> bool:
+        """Whether a query's bits must not depend even on the other queries of its own sequence."""
+        return self.batch_invariant and self.num_splits == 1
+
+    @property
     def streams(self) -> int:
         """The number of (sequence, KV head) pairs. Each is one stream of keys."""
         return self.batch * self.kv.kv_heads

@@ -18,7 +18,7 @@ DRAFT_TOKENS = 4  # of a usual step of speculative decoding
 
 def divide(problem: Problem, gpu: Gpu, config_is_prefill: bool) -> list[Problem]:
     """Return the problem itself, or its "short" and "long" parts, which must run in that order."""
-    if problem.backward or not _needs_both(problem, gpu, config_is_prefill):
+    if problem.backward or problem.chunk_invariant or not _needs_both(problem, gpu, config_is_prefill):
         return [problem]
     for_decode, for_prefill = (None, problem.config) if config_is_prefill else (problem.config, None)
     limit = max(1, _mixed_rows(problem) // problem.group)
@@ -31,7 +31,7 @@ def divide(problem: Problem, gpu: Gpu, config_is_prefill: bool) -> list[Problem]
 def all_short(problem: Problem) -> bool:
     """Whether every sequence is known, or hinted, to have few enough queries for the decode kernel."""
     if problem.batch_invariant:  # a hint must not choose the kernel
-        return not problem.packed and problem.q_size <= max(1, FEW_ROWS // problem.group)
+        return not (problem.packed or problem.chunk_invariant) and problem.q_size <= max(1, FEW_ROWS // problem.group)
     return problem.max_seqlen_q.at_most(max(1, MAX_ROWS // problem.group))
 
 

@@ -45,6 +45,7 @@ def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
         has_tree=problem.has_tree,
         has_mask_mod=problem.has_mask_mod,
         has_score_mod=problem.has_score_mod,
+        in_key_order=problem.chunk_invariant,
         scale_only=is_scale_only(problem) and not (k.quantised or v.quantised),
     )
 

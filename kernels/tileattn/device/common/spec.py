@@ -62,6 +62,7 @@ class Spec(_Constant):
     early_queries: bool = True  # whether queries before position 0 attend; otherwise they are padding
     more_keys: bool = False  # whether a backward pass's output and LSE may cover keys that it is not given
     scores_ahead: bool = False  # whether the inner loop multiplies by the next tile's K before this tile's softmax
+    in_key_order: bool = False  # whether every key tile is an edge tile, so that no row's sums depend on other rows
 
     rotate: bool = False  # whether the cache is Hadamard-rotated
     page_size: int = 0  # 0 unless it is a power of two: the kernel then reads it at run time

@@ -68,6 +68,8 @@ class HopperPrefill(Kernel[HopperPrefillConfig]):
         # A batch-invariant call's kernel must not follow the batch.
         if not problem.batch_invariant and expected_rows(problem, 64, 128) == 64:
             return "with at most 64 query rows per KV head, one of its two consumers would idle"
+        if problem.chunk_invariant and problem.kv.v_token_scales and problem.dtype == torch.float16:
+            return "in fp16 it rounds a row's weights by the V scales that other rows see"
         if max(problem.kv.qk_dim, problem.kv.v_dim) <= MIN_BLOCK_D // 2:
             return f"it pads the head dim to {MIN_BLOCK_D}, which at 32 or less costs all that it gains"
         return None
