@@ -1,4 +1,4 @@
-"""Triton kernels for flash attention, paged attention and 8-bit KV-cache decode."""
+"""Triton kernels for flash attention, paged attention and quantised KV-cache decode."""
 
 import contextlib as _contextlib
 import importlib as _importlib
@@ -15,6 +15,7 @@ from tileattn.api.paged import decode_step, paged_attention
 from tileattn.api.pool import OutOfPages, PagePool
 from tileattn.api.rope import Rope
 from tileattn.api.sdpa import scaled_dot_product_attention
+from tileattn.api.sparse import sparse_attention
 from tileattn.api.tile_mask import TileMask
 from tileattn.config import BackwardConfig, DecodeConfig, PrefillConfig
 from tileattn.planning.kernels.hopper_backward import HopperBackwardConfig
@@ -42,6 +43,7 @@ __all__ = [
     "merge_states",
     "paged_attention",
     "scaled_dot_product_attention",
+    "sparse_attention",
     "varlen_attention",
 ]
 

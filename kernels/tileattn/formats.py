@@ -11,8 +11,8 @@ from tileattn.device.common.spec import Codec
 
 @dataclass(frozen=True)
 class CacheFormat:
-    name: str  # as `--kv-dtype` takes it
-    dtype: torch.dtype
+    name: str  # as `PagedKV.allocate` and `--kv-dtype` take it
+    dtype: torch.dtype  # of its tensors
     codec: Codec | None = None  # None for a type that is stored as it is, with no scale
     sm_80_unpack_ptx: str | None = None  # where the codec's own needs sm_89
 
@@ -26,9 +26,11 @@ class CacheFormat:
         return torch.uint8 if self.quantised else self.dtype
 
     @property
-    def min_block_d(self) -> int:
-        """A matrix product is at least 16 channels deep, and a quantised row is multiplied in two halves."""
-        return 32 if self.quantised else 16
+    def bits(self) -> int:
+        return self.codec.bits if self.codec else 8 * self.dtype.itemsize
+
+    def row_bytes(self, dim: int) -> int:
+        return dim * self.bits // 8
 
     def codec_for(self, arch: int) -> Codec | None:
         if self.codec and self.sm_80_unpack_ptx and arch < 89:
@@ -36,6 +38,11 @@ class CacheFormat:
         return self.codec
 
 
+INT4 = CacheFormat(
+    "int4",
+    torch.uint8,
+    Codec(unpack_ptx=unpack.INT4, largest=7.5, mantissa_bits=0, min_exponent=0, bits=4, unit=unpack.INT4_UNIT),
+)
 FORMATS = {
     each.dtype: each
     for each in (
@@ -52,5 +59,23 @@ FORMATS = {
             "e5m2", torch.float8_e5m2, Codec(unpack_ptx=unpack.E5M2, largest=57344.0, mantissa_bits=2, min_exponent=-14)
         ),
         CacheFormat("int8", torch.int8, Codec(unpack_ptx=unpack.INT8, largest=127.0, mantissa_bits=0, min_exponent=0)),
+        INT4,
     )
 }
+
+
+def format_named(argument: str, dtype: torch.dtype | str) -> CacheFormat:
+    """Return the format with this name or dtype. uint8 alone does not say what its bytes hold."""
+    dtypes = [each.dtype for each in FORMATS.values() if each is not INT4]
+    for each in FORMATS.values():
+        if dtype == each.name if isinstance(dtype, str) else dtype is each.dtype and dtype in dtypes:
+            return each
+    known = *map(str, dtypes), *(repr(each.name) for each in FORMATS.values())
+    raise (ValueError if isinstance(dtype, str) else TypeError)(
+        f"{argument} must be one of {', '.join(known)}, got {dtype!r}"
+    )
+
+
+def dim_of(x: torch.Tensor) -> int:
+    """Return the channels in a row of K or V."""
+    return 2 * x.shape[-1] if x.dtype == INT4.dtype else x.shape[-1]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tileattn.formats import dim_of
 from tileattn.mods import NO_MODS, Mods
 from tileattn.runtime.hints import Hint
 
@@ -11,8 +12,8 @@ from tileattn.runtime.hints import Hint
 class KV(NamedTuple):
     """A paged cache, or the k and v of a dense call."""
 
-    k_cache: Tensor
-    v_cache: Tensor
+    k_cache: Tensor  # its dtype tells its format: uint8 holds int4
+    v_cache: Tensor | None  # None for a latent cache, as are V's scales
     k_token_scales: Tensor | None = None  # (pages, page_size, kv_heads), which an append writes
     v_token_scales: Tensor | None = None
     k_fixed_scale: Tensor | None = None  # one element or (kv_heads,), which is only read
@@ -20,6 +21,16 @@ class KV(NamedTuple):
     k_offset: Tensor | None = None
     rotate: bool = False
     early_queries: bool = True  # whether queries before position 0 attend; otherwise they are padding
+    latent_v_dim: int = 0  # the channels of a latent cache's keys that are its values
+
+    @property
+    def values(self) -> Tensor:
+        """The tensor that holds V."""
+        return self.k_cache if self.v_cache is None else self.v_cache
+
+    @property
+    def v_dim(self) -> int:
+        return self.latent_v_dim if self.v_cache is None else dim_of(self.v_cache)
 
 
 WRITTEN = KV._fields[:4]  # by an append
@@ -75,11 +86,12 @@ class Step(NamedTuple):
     """The new tokens of `decode_step`, and the fields of its Rope."""
 
     k: Tensor
-    v: Tensor
+    v: Tensor | None  # None for a latent cache
     cos: Tensor | None = None
     sin: Tensor | None = None
     interleaved: bool = False
     positions: Tensor | None = None
+    offset: int = 0
 
 
 class Gradients(NamedTuple):
@@ -110,6 +122,10 @@ class Operands(NamedTuple):
     masking: Masking = Masking()
     mods: Mods = NO_MODS
     tree_mask: Tensor | None = None
-    more_keys: bool = (
-        False  # whether `out` and `lse` may cover more keys than `kv`, as in ring attention's backward pass
-    )
+    more_keys: bool = False  # whether `out` and `lse` may cover more keys than `kv`, as in ring attention
+    slots: Tensor | None = None  # of a sparse call, in which each token is a sequence with one query
+
+    @property
+    def table(self) -> Tensor | None:
+        """What leads from a position to the cache: the block table, or a sparse call's slots."""
+        return self.paging.block_table if self.paging else self.slots

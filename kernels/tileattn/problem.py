@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileattn.config import SPLITS, Config, check_setting, unpack
-from tileattn.formats import FORMATS, CacheFormat
+from tileattn.formats import FORMATS, CacheFormat, dim_of
 from tileattn.mods import unpack as unpack_mods
 from tileattn.operands import KV, Operands, Options
 from tileattn.runtime import executor_for
@@ -40,6 +40,12 @@ class KVLayout:
     has_k_offset: bool
     fits_tma: bool  # whether TMA can describe both, given that their rows are aligned
     left_padded: bool = False  # whether a paged sequence's keys may start after position 0
+    latent: bool = False  # whether V is the first `v_dim` channels of K
+
+    @property
+    def quantised(self) -> bool:
+        """Whether K or V is."""
+        return self.k_format.quantised or self.v_format.quantised
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +63,7 @@ class Problem:
     batch: int
     packed: bool  # whether the sequences lie end to end on the token axis
     q_size: int  # the length of q's token axis
-    k_size: int  # that of k's, or the tokens that a row of the block table can hold
+    k_size: int  # that of k's, or the tokens that a row of the block table can hold, or top_k
     max_seqlen_q: Hint
     max_seqlen_k: Hint
     early_queries: bool  # whether queries before position 0 attend; otherwise they are padding
@@ -78,6 +84,7 @@ class Problem:
     has_mask_mod: bool = False
     has_score_mod: bool = False
     has_tree: bool = False  # which takes the place of `causal` and of the right window
+    sparse: bool = False  # whether each sequence is one token, whose keys are a list of slots
     appends: bool = False  # whether new tokens are stored in the cache first
     more_keys: bool = False  # whether a backward pass's output and LSE may cover keys that it is not given
 
@@ -115,13 +122,15 @@ class Problem:
 
 def describe(operands: Operands) -> Problem:
     """Raise ValueError for a number that is out of range. Under torch.compile its value is not known before now."""
-    q, out, _, kv, lengths, options, tuning, paging, step, gradients, masking, packed_mods, tree_mask, _ = operands
+    q, out, _, kv, lengths, options, tuning, paging, step, gradients, masking, packed_mods, tree_mask, *_ = operands
     _check_ranges(options)
     mods = unpack_mods(packed_mods)
     if gradients and "score_mod" in mods and "score_mod_grad" not in mods:
         raise ValueError("a backward pass through a score_mod needs its derivative, as score_mod_grad")
     check_setting("num_splits", tuning.num_splits, SPLITS)
-    layout = layout_of(kv, paging is not None, left_padded=paging is not None and lengths.cu_seqlens_k is not None)
+    table = operands.table
+    layout = layout_of(kv, table is not None, left_padded=paging is not None and lengths.cu_seqlens_k is not None)
+    k_size = kv.k_cache.shape[-3] if table is None else table.shape[1] * (layout.page_size if paging else 1)
     # A window as wide as the longest sequence hides nothing, and its end fits 32 bits.
     left, right = (None if side < 0 else min(side, MAX_TOKENS - 1) for side in (options.left, options.right))
     causal, right = (options.causal or right == 0, right) if tree_mask is None else (False, None)
@@ -130,16 +139,16 @@ def describe(operands: Operands) -> Problem:
         dtype=q.dtype,
         kv=layout,
         group=q.shape[-2] // layout.kv_heads,
-        align=alignment(q, out, kv.k_cache, kv.v_cache, *[gradients.d_out] if gradients else []),
+        align=alignment(q, out, kv.k_cache, kv.values, *[gradients.d_out] if gradients else []),
         queries_fit_tma=gradients is None or (fits_tma(q) and fits_tma(gradients.d_out)),
         interpreted=executor_for(q.device).name == "interpreter" or gpu_of(q.device) == INTERPRETER,
         batch=len(q) if lengths.cu_seqlens_q is None else len(lengths.cu_seqlens_q) - 1,
         packed=q.ndim == 3,
         q_size=q.shape[-3],
-        k_size=min(paging.block_table.shape[1] * layout.page_size, MAX_TOKENS) if paging else kv.k_cache.shape[-3],
+        k_size=k_size if table is None else min(k_size, MAX_TOKENS),
         max_seqlen_q=lengths.max_seqlen_q,
         max_seqlen_k=lengths.max_seqlen_k,
-        early_queries=kv.early_queries,
+        early_queries=kv.early_queries or operands.slots is not None,
         scale=layout.qk_dim**-0.5 if options.scale is None else float(options.scale),
         causal=causal,
         left_window=left,
@@ -156,6 +165,7 @@ def describe(operands: Operands) -> Problem:
         has_mask_mod="mask_mod" in mods,
         has_score_mod="score_mod" in mods,
         has_tree=tree_mask is not None,
+        sparse=operands.slots is not None,
         appends=step is not None,
         more_keys=operands.more_keys,
         config=unpack(tuning.backward_config if gradients else tuning.config),
@@ -166,20 +176,21 @@ def describe(operands: Operands) -> Problem:
 
 
 def layout_of(kv: KV, paged: bool, left_padded: bool = False) -> KVLayout:
-    k, v = kv.k_cache, kv.v_cache
+    k, v, latent = kv.k_cache, kv.values, kv.v_cache is None
     return KVLayout(
         k_format=FORMATS[k.dtype],
         v_format=FORMATS[v.dtype],
         kv_heads=k.shape[-2],
-        qk_dim=k.shape[-1],
-        v_dim=v.shape[-1],
+        qk_dim=dim_of(k),
+        v_dim=kv.v_dim,
         page_size=k.shape[1] if paged else 0,
         k_token_scales=kv.k_token_scales is not None,
-        v_token_scales=kv.v_token_scales is not None,
+        v_token_scales=(kv.k_token_scales if latent else kv.v_token_scales) is not None,
         rotate=kv.rotate,
         has_k_offset=kv.k_offset is not None,
         fits_tma=fits_tma(k) and fits_tma(v),
         left_padded=left_padded,
+        latent=latent,
     )
 
 

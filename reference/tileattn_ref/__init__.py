@@ -10,6 +10,7 @@ from tileattn_ref.mods import TileMask
 from tileattn_ref.paged import decode_step, paged_attention
 from tileattn_ref.quantizer import dequantize, quantize
 from tileattn_ref.rotations import apply_rope, hadamard
+from tileattn_ref.sparse import sparse_attention
 
 __all__ = [
     "TileMask",
@@ -22,5 +23,6 @@ __all__ = [
     "merge_states",
     "paged_attention",
     "quantize",
+    "sparse_attention",
     "varlen_attention",
 ]

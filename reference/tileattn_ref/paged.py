@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn_ref.cache import append_kv, read, slots_of
+from tileattn_ref.cache import append_kv, dim_of, read, slots_of, typed
 from tileattn_ref.dense import Sequence, attend_each, slopes_of
 from tileattn_ref.rotations import apply_rope
 from tileattn_ref.trees import tree_options
 
-CACHE_KEYWORDS = ("k_scale", "v_scale", "rotate", "k_offset")
+CACHE_KEYWORDS = ("k_scale", "v_scale", "rotate", "k_offset", "k_format", "v_format")
 
 
 def paged_attention(
@@ -28,6 +28,8 @@ def paged_attention(
     v_scale: Tensor | None = None,
     rotate: bool = False,
     k_offset: Tensor | None = None,
+    k_format: str | None = None,
+    v_format: str | None = None,
     window: tuple[int, int] = (-1, -1),
     tree_mask: Tensor | None = None,
     return_lse: bool = False,
@@ -43,10 +45,12 @@ def paged_attention(
         seq_lens: (batch,). The number of cached tokens of each sequence, the query tokens included.
         causal: Whether to mask the keys after a query's position.
         cu_seqlens_q: (batch + 1,). Sequence i has the rows of a packed q from entry i up to entry i + 1.
-        k_scale: The fp32 scales of an 8-bit `k_cache`: one element, (kv_heads,) or (pages, page_size, kv_heads).
+        k_scale: The fp32 scales of a quantised `k_cache`: one element, (kv_heads,) or (pages, page_size, kv_heads).
         v_scale: The same for `v_cache`.
         rotate: Whether the cache holds Hadamard-rotated keys and values.
         k_offset: (kv_heads, dim). The offset that was subtracted from the cached keys.
+        k_format: What a uint8 `k_cache` holds, as in `append_kv`, which also shows how to pass a latent cache.
+        v_format: The same for `v_cache`.
         window: (left, right), as in `attention`.
         tree_mask: bool (batch, q_len, q_len), or (q_tokens, max_seqlen_q) with `cu_seqlens_q`: which of its sequence's
             last tokens each query sees, in place of `causal`. A window and ALiBi put a token at its depth in the tree.
@@ -58,6 +62,7 @@ def paged_attention(
         The output, shaped like q but with v's head dim. With `return_lse`, also the LSE, which lacks that last axis.
         Queries that fall before position 0 or belong to no sequence have output 0 and LSE -inf.
     """
+    k_cache, v_cache = typed(k_cache, k_format), typed(v_cache, v_format)
     starts = [i * q.shape[1] for i in range(len(q) + 1)] if cu_seqlens_q is None else cu_seqlens_q.tolist()
 
     def sequences() -> Iterator[Sequence]:
@@ -77,8 +82,8 @@ def paged_attention(
                 yield Sequence(i, slice(end - q_len, end), k, v, own, length - q_len, first)
 
     options |= {"causal": causal, "window": window, "return_lse": return_lse}
-    result = attend_each(q.flatten(0, -3), sequences(), v_cache.shape[-1], **options)
-    shape = *q.shape[:-1], v_cache.shape[-1]
+    result = attend_each(q.flatten(0, -3), sequences(), dim_of(v_cache), **options)
+    shape = *q.shape[:-1], dim_of(v_cache)
     if return_lse:
         return result[0].reshape(shape), result[1].reshape(q.shape[:-1])
     return result.reshape(shape)
@@ -87,7 +92,7 @@ def paged_attention(
 def decode_step(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
     v_cache: Tensor,
     block_table: Tensor,
@@ -104,13 +109,14 @@ def decode_step(
     Args:
         q: (batch, q_len, heads, dim).
         k: The new keys, (batch, q_len, kv_heads, dim).
-        v: The new values, (batch, q_len, kv_heads, v_dim).
+        v: The new values, (batch, q_len, kv_heads, v_dim), or None for a latent cache.
         k_cache: (pages, page_size, kv_heads, dim). It is updated in place.
         v_cache: (pages, page_size, kv_heads, v_dim). It is updated in place.
         block_table: (batch, max_pages). Row i lists the pages of sequence i in order.
         seq_lens: (batch,). The length of each sequence, the new tokens included.
-        rope: A rotary embedding for q and k, such as a `tileattn.Rope`. Its attributes `cos`, `sin` and `interleaved`
-            are as in `apply_rope`. Its `positions` is (batch, q_len), or None for the positions in the sequence.
+        rope: A rotary embedding for q and k, such as a `tileattn.Rope`. Its attributes `cos`, `sin`, `interleaved`
+            and any `offset` are as in `apply_rope`. Its `positions` is (batch, q_len), or None for the positions in
+            the sequence.
         **options: The keywords of `paged_attention`, except `cu_seqlens_q`.
 
     Returns:
@@ -120,9 +126,10 @@ def decode_step(
     valid = positions >= 0
     if rope is not None:
         rope_positions = torch.where(valid, positions if rope.positions is None else rope.positions, 0)
-        q, k = (apply_rope(x, rope.cos, rope.sin, rope_positions, rope.interleaved) for x in (q, k))
+        offset = getattr(rope, "offset", 0)
+        q, k = (apply_rope(x, rope.cos, rope.sin, rope_positions, rope.interleaved, offset) for x in (q, k))
     cache_options = {name: options[name] for name in CACHE_KEYWORDS if name in options}
     for i, rows in enumerate(valid):
         slots = slots_of(block_table[i], positions[i, rows], k_cache.shape[1])
-        append_kv(k_cache, v_cache, k[i, rows], v[i, rows], slots, **cache_options)
+        append_kv(k_cache, v_cache, k[i, rows], None if v is None else v[i, rows], slots, **cache_options)
     return paged_attention(q, k_cache, v_cache, block_table, seq_lens, **options)

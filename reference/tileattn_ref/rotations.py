@@ -24,8 +24,10 @@ def hadamard(x: Tensor) -> Tensor:
     return x * block**-0.5
 
 
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool = False) -> Tensor:
-    """Apply a rotary embedding to the first rotary_dim channels of x. The other channels are unchanged.
+def apply_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool = False, offset: int = 0
+) -> Tensor:
+    """Apply a rotary embedding to rotary_dim channels of x. The other channels are unchanged.
 
     Args:
         x: (..., heads, dim).
@@ -34,17 +36,18 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleav
         positions: (...). The row of `cos` and `sin` for each token.
         interleaved: Whether pair i is channels (2i, 2i + 1), as in GPT-J, instead of (i, i + rotary_dim / 2), as in
             GPT-NeoX and Llama.
+        offset: The first channel that rotates, from which the pairs are counted.
 
     Returns:
         (..., heads, dim) in x's dtype. The arithmetic is in fp32 or wider.
     """
     pairs = cos.shape[-1]
-    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
-    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    channels = offset + torch.arange(2 * pairs, device=x.device)
+    first, second = (channels[::2], channels[1::2]) if interleaved else (channels[:pairs], channels[pairs:])
     wide = at_least_fp32(x.dtype)
     a, b = x[..., first].to(wide), x[..., second].to(wide)
     cos, sin = cos[positions].to(wide).unsqueeze(-2), sin[positions].to(wide).unsqueeze(-2)
     out = x.clone()
-    out[..., first] = a * cos - b * sin
-    out[..., second] = b * cos + a * sin
+    out[..., first] = (a * cos - b * sin).to(x.dtype)
+    out[..., second] = (b * cos + a * sin).to(x.dtype)
     return out

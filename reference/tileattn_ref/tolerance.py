@@ -13,7 +13,7 @@ FACTOR = 2
 WIDE_FACTOR = 3  # for gradients and softcap
 
 # Bounds on `relative_error` against the unquantised result, for standard normal q, k and v and matching scales.
-QUANTISATION_BOUND = {torch.int8: 0.02, torch.float8_e4m3fn: 0.06, torch.float8_e5m2: 0.12}
+QUANTISATION_BOUND = {torch.int8: 0.02, torch.float8_e4m3fn: 0.06, torch.float8_e5m2: 0.12, torch.uint8: 0.25}
 
 
 def largest_error(actual: Tensor, exact: Tensor) -> float:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tileattn
-from support.case import DENSE, E4M3, FP16, INT8, MIXED, STEP, VARLEN
+from support.case import DENSE, FP16, INT8, MIXED, STEP, VARLEN
 from support.judge import build
 from tileattn import BackwardConfig, DecodeConfig, PagedKV, PrefillConfig, runtime
 from tileattn.runtime import executors
@@ -54,7 +54,7 @@ KEYS = [
     ("v", lambda v: v[..., 1:, :, :], "v must have shape"),
 ]
 TRAINING = [
-    ("q", lambda q: q[..., :20], "head dim of q must be a multiple of 8 from 16 to 256, got 20"),
+    ("q", lambda q: q[..., :20], "head dim of q must be a multiple of 8 from 16 to 512, got 20"),
     ("config", DecodeConfig(), "config must be a PrefillConfig"),
     ("backward_config", PrefillConfig(), "backward_config must be a BackwardConfig"),
 ]
@@ -116,8 +116,8 @@ def test_attention_functions(device, case, name, change, message):
     "change, message",
     [
         (lambda k, scale: {"k": k[0]}, r"k must have shape \(pages, page_size, kv_heads, dim\)"),
-        (lambda k, scale: {"k": k.view(torch.uint8)}, "k must have dtype"),
-        (lambda k, scale: {"v": k.view(E4M3)}, "v must have dtype torch.int8"),
+        (lambda k, scale: {"k": k.long()}, "k must have dtype"),
+        (lambda k, scale: {"k": k.half(), "v": k.float()}, "v must have dtype torch.float16"),
         (lambda k, scale: {"v": k[1:]}, "v must have shape"),
         (lambda k, scale: {"k": k[:, :0], "v": k[:, :0]}, "page_size must be at least 1"),
         (lambda k, scale: {"k": k[..., :8], "v": k[..., :8]}, "head dim"),
@@ -143,8 +143,8 @@ def test_caches(device, change, message):
     [
         ((0, 16, 2, 64), FP16, "num_pages must be at least 1"),
         ((4, 16.0, 2, 64), FP16, "page_size must be an int"),
-        ((4, 16, 2, 512), FP16, "head dim"),
-        ((4, 16, 2, 64), "fp8", "dtype must be one of"),
+        ((4, 16, 2, 520), FP16, "head dim"),
+        ((4, 16, 2, 64), "fp7", "dtype must be one of"),
         ((10**9, 10**6, 8, 128), FP16, r"at most 2\*\*40 elements"),
     ],
 )

@@ -12,7 +12,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tileattn
 from support import mods
-from support.case import BACKWARD, BF16, DECODE, DENSE, FP16, FP32, INT8, MIXED, STEP, VARLEN, VARLEN_BACKWARD, each
+from support.case import (
+    BACKWARD,
+    BF16,
+    DECODE,
+    DENSE,
+    FP16,
+    FP32,
+    INT8,
+    MIXED,
+    SPARSE,
+    STEP,
+    VARLEN,
+    VARLEN_BACKWARD,
+    each,
+)
 from support.judge import assert_same_bits, build
 from support.layouts import memory
 from tileattn import flash_attn
@@ -231,6 +245,7 @@ def test_opcheck(device):
             build(case.but(tree=True, mask_mod=True, **small), device).kernel()
         tileattn.merge_states([results["out"]] * 2, [results["lse"]] * 2)
         build(DECODE.but(**small), device).kernel()
+        build(SPARSE.but(**small), device).kernel()
         step = build(STEP.but(kv_dtype=INT8, rotary_dim=16, **small), device)
         step.kernel()
         tileattn.append_kv(step.cache, step.new["k"][0], step.new["v"][0], step.indices([0, -1, 5]))

@@ -10,11 +10,12 @@ from tileattn.config import BackwardConfig, Config, DecodeConfig, PrefillConfig
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 E4M3, E5M2, INT8 = EIGHT_BIT = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
+INT4 = torch.uint8
 
 
 @dataclass(frozen=True)
 class Case:
-    call: str  # "dense", "varlen", "paged" (4-d q), "ragged" (paged, with cu_seqlens_q) or "step" (decode_step)
+    call: str  # "dense", "varlen", "paged" (4-d q), "ragged" (with cu_seqlens_q), "step" (decode_step) or "sparse"
     lengths: tuple[tuple[int, int], ...]  # (queries, keys) of each sequence
     padding: int = 0  # tokens after the last sequence of a packed batch
     heads: int = 4
@@ -42,13 +43,17 @@ class Case:
     return_lse: bool = True
     backward: bool = False
 
-    kv_dtype: torch.dtype | None = None  # an 8-bit type, or None for a cache in `dtype`
+    kv_dtype: torch.dtype | None = None  # a quantised type, or None for a cache in `dtype`
+    v_dtype: torch.dtype | None = None  # None: as K
+    latent: bool = False
+    top_k: int = 0  # of a sparse call, in which each query lists some of its sequence's keys
     scales: tuple[str, str] = ("token", "token")  # K's and V's form: one a "tensor", "head" or "token"
     page_size: int = 16
     layout: str = "hnd"  # a key of layouts.LAYOUTS
     rotate: bool = False
     k_offset: float = 0  # the size of the offset in every eighth channel of K
     rotary_dim: int = 0
+    rope_offset: int = 0
     interleaved: bool = False
     own_positions: bool = False
 
@@ -70,11 +75,16 @@ class Case:
 
     @property
     def paged(self):
-        return self.call in ("paged", "ragged", "step")
+        return self.call in ("paged", "ragged", "step", "sparse")
 
     @property
     def packed(self):
-        return self.call in ("varlen", "ragged")
+        return self.call in ("varlen", "ragged", "sparse")
+
+    @property
+    def stored(self):
+        """The types of K and V in the cache."""
+        return self.kv_dtype or self.dtype, self.v_dtype or self.kv_dtype or self.dtype
 
     def __repr__(self):
         """Only what differs from the defaults, ready to paste into a test."""
@@ -95,6 +105,7 @@ DECODE = Case("paged", ((1, 83), (1, 0), (1, 17)), config=DECODE_TILES)
 STEP = Case("step", ((3, 50), (3, 0), (3, 2)), config=DECODE_TILES)
 PREFILL = Case("paged", ((21, 52), (21, 9)), config=PREFILL_TILES)
 MIXED = Case("ragged", ((1, 150), (70, 140), (0, 5), (3, 2)), padding=2)
+SPARSE = Case("sparse", ((1, 83), (1, 0), (3, 17)), padding=1, top_k=40, config=DECODE_TILES)
 
 TRAINING = {"dense": DENSE, "varlen": VARLEN, "backward": BACKWARD, "varlen_backward": VARLEN_BACKWARD}
 PAGED = {"decode": DECODE, "step": STEP, "prefill": PREFILL, "mixed": MIXED}

@@ -3,14 +3,14 @@
 import torch
 
 from support.calls import DenseCall
-from support.paged import PagedCall
+from support.paged import PagedCall, SparseCall
 from tileattn_ref import tolerance
 from tileattn_ref.quantizer import QMAX
 from tileattn_ref.tolerance import widen
 
 
 def build(case, device):
-    return (PagedCall if case.paged else DenseCall)(case, device)
+    return (SparseCall if case.call == "sparse" else PagedCall if case.paged else DenseCall)(case, device)
 
 
 def check(case, device):
@@ -19,7 +19,7 @@ def check(case, device):
     assert_matches_reference(results, twin)
     if case.paged:
         assert torch.equal(call.memory(), twin.memory()), "the cache's bytes differ from the reference's"
-    if case.kv_dtype and scales_fit(call):
+    if (case.kv_dtype or case.v_dtype) and scales_fit(call):
         assert quantisation_error(results, call) <= quantisation_bound(case)
     return results
 
@@ -38,19 +38,20 @@ def assert_matches_reference(results, call):
 def scales_fit(call):
     """A format's bound is for scales that fit. Now and then a random value saturates a fixed one."""
     fixed = (store for store, form in zip(call.stores, call.case.scales, strict=True) if form != "token")
-    return not any((store.float().abs() >= QMAX[store.dtype]).any() for store in fixed)
+    return not any((store.float().abs() >= QMAX[store.dtype]).any() for store in fixed if store.dtype in QMAX)
 
 
 def quantisation_error(results, call):
     """Against the same tokens in a cache that is not quantised."""
-    exact = build(call.case.but(kv_dtype=None), call.device).reference(widen)["out"]
+    exact = build(call.case.but(kv_dtype=None, v_dtype=None), call.device).reference(widen)["out"]
     return tolerance.relative_error(results["out"], exact) if exact.any() else 0
 
 
 def quantisation_bound(case):
     """The stated bound is for scores of size 1, and K's share of the error grows with them."""
     score_size = case.sizes[0] * case.sizes[1] * (1 if case.scale is None else abs(case.scale) * case.dim**0.5)
-    return tolerance.QUANTISATION_BOUND[case.kv_dtype] * max(1, score_size)
+    k_bound, v_bound = (tolerance.QUANTISATION_BOUND.get(dtype, 0) for dtype in case.stored)
+    return max(k_bound * max(1, score_size), v_bound)
 
 
 def assert_same_bits(results, others):

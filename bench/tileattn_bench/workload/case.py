@@ -14,7 +14,7 @@ from tileattn_bench.workload.patterns import PATTERNS, Pattern, Shape, make_patt
 
 KERNELS = ("prefill", "backward", "decode")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-EIGHT_BIT = {each.name: each.dtype for each in FORMATS.values() if each.quantised}
+EIGHT_BIT = {each.name: each.dtype for each in FORMATS.values() if each.bits == 8}
 KV_DTYPES = DTYPES | EIGHT_BIT
 
 CHOICES = {

@@ -9,6 +9,7 @@ from tileattn.runtime import executor_for
 
 COMPUTE = (torch.float16, torch.bfloat16, torch.float32)
 INDEX = (torch.int32, torch.int64)
+MAX_DIM = 512
 
 Dtypes = tuple[torch.dtype, ...]
 
@@ -55,10 +56,10 @@ def check_offsets(name: str, cu_seqlens: Tensor, device: torch.device) -> int:
     return cu_seqlens.shape[0] - 1
 
 
-def check_head_dim(name: str, dim: int, any_size: bool = False) -> None:
-    if not (1 <= dim <= 256 if any_size else 16 <= dim <= 256 and dim % 8 == 0):
+def check_head_dim(name: str, dim: int, any_size: bool = False, most: int = MAX_DIM) -> None:
+    if not (1 <= dim <= most if any_size else 16 <= dim <= most and dim % 8 == 0):
         rule = "from 1" if any_size else "a multiple of 8 from 16"
-        raise ValueError(f"the head dim of {name} must be {rule} to 256, got {dim}")
+        raise ValueError(f"the head dim of {name} must be {rule} to {most}, got {dim}")
 
 
 def check_groups(heads: int, kv_heads: int) -> None:

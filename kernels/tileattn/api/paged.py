@@ -5,15 +5,17 @@ from typing import Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
-from tileattn.api.cache import PagedKV, open_cache, take_gradient_sources
-from tileattn.api.checks import INDEX, check_groups, check_offsets, check_tensor, check_writable
+from tileattn.api.cache import PagedKV, check_new_values, open_cache, take_gradient_sources
+from tileattn.api.cache_call import checked_tuning, required_scale, results_for
+from tileattn.api.checks import INDEX, check_groups, check_offsets, check_tensor
 from tileattn.api.mods import checked_mods
-from tileattn.api.numbers import NO_WINDOW, as_flag, as_hint, as_int
-from tileattn.api.options import Keywords, checked_options, packed_config
+from tileattn.api.numbers import NO_WINDOW, as_hint
+from tileattn.api.options import Keywords, checked_options
 from tileattn.api.rope import Rope, checked_rope
 from tileattn.config import Config
+from tileattn.formats import dim_of
 from tileattn.mods import pack
-from tileattn.operands import Step, Tuning
+from tileattn.operands import Step
 from tileattn.ops import operators
 from tileattn.ops.refusals import refuse_tangents, without_gradient
 
@@ -84,7 +86,7 @@ def paged_attention(
         cu_seqlens_q: (batch + 1,), int32 or int64. Sequence i has the queries from cu_seqlens_q[i] up to
             cu_seqlens_q[i + 1].
         max_seqlen_q: With `cu_seqlens_q`, the most queries in a sequence. It is a hint for choosing the kernel.
-        scale: The factor of q·k. None means dim ** -0.5.
+        scale: The factor of q·k. None means dim ** -0.5. With a latent cache it must be given.
         window: (left, right), as in `attention`.
         softcap: If not 0, each score becomes softcap * tanh(score / softcap).
         alibi_slopes: (heads,) or (batch, heads), as in `attention`.
@@ -111,7 +113,7 @@ def paged_attention(
         out = tileattn.paged_attention(q, cache, block_table, seq_lens)
     """
     kv, dtypes, (q,) = open_cache(cache, q)
-    device, (_, page_size, kv_heads, dim) = kv.k_cache.device, kv.k_cache.shape
+    device, (_, page_size, kv_heads, _), dim = kv.k_cache.device, kv.k_cache.shape, dim_of(kv.k_cache)
     if cu_seqlens_q is None:
         check_tensor("q", q, dtypes, device, batch=None, q_len=None, heads=None, dim=dim)
         batch = q.shape[0]
@@ -122,9 +124,9 @@ def paged_attention(
     q_hint = as_hint("max_seqlen_q", max_seqlen_q, q.shape[-3])
     k_hint = as_hint("max_seqlen_k", max_seqlen_k, block_table.shape[1] * page_size)
     lengths = cu_seqlens_q, cache._left_padding, q.shape[1] if cu_seqlens_q is None else q_hint, k_hint
-    options = checked_options(q, batch, causal, scale, window, softcap, alibi_slopes, sinks)
-    tuning = _tuning(config, num_splits, batch_invariant)
-    out, lse = _results(q, kv.v_cache.shape[-1], out, return_lse)
+    options = checked_options(q, batch, causal, required_scale(scale, kv), window, softcap, alibi_slopes, sinks)
+    tuning = checked_tuning(config, num_splits, batch_invariant)
+    out, lse = results_for(q, kv.v_dim, out, return_lse)
     refuse_tangents("paged_attention", q, kv.k_cache, kv.v_cache, alibi_slopes, sinks)
     mods = _checked_mods(q, tree_mask, mask_mod, score_mod, score_mod_grad, mod_args)
     operator = operators.paged_attention_with_mods if mods else operators.paged_attention
@@ -134,19 +136,19 @@ def paged_attention(
 
 # fmt: off
 @overload
-def decode_step(q: Tensor, k: Tensor, v: Tensor, cache: PagedKV, block_table: Tensor, seq_lens: Tensor, *,
+def decode_step(q: Tensor, k: Tensor, v: Tensor | None, cache: PagedKV, block_table: Tensor, seq_lens: Tensor, *,
                 return_lse: Literal[False] = ..., **keywords: Unpack[StepKeywords]) -> Tensor: ...
 @overload
-def decode_step(q: Tensor, k: Tensor, v: Tensor, cache: PagedKV, block_table: Tensor, seq_lens: Tensor, *,
+def decode_step(q: Tensor, k: Tensor, v: Tensor | None, cache: PagedKV, block_table: Tensor, seq_lens: Tensor, *,
                 return_lse: Literal[True], **keywords: Unpack[StepKeywords]) -> tuple[Tensor, Tensor]: ...
 @overload
-def decode_step(q: Tensor, k: Tensor, v: Tensor, cache: PagedKV, block_table: Tensor, seq_lens: Tensor, *,
+def decode_step(q: Tensor, k: Tensor, v: Tensor | None, cache: PagedKV, block_table: Tensor, seq_lens: Tensor, *,
                 return_lse: bool, **keywords: Unpack[StepKeywords]) -> Any: ...
 # fmt: on
 def decode_step(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cache: PagedKV,
     block_table: Tensor,
     seq_lens: Tensor,
@@ -175,14 +177,14 @@ def decode_step(
     Args:
         q: (batch, q_len, heads, dim). It has the cache's type, or fp16, bf16 or fp32 if the cache is quantised.
         k: (batch, q_len, kv_heads, dim), the new keys, of q's type.
-        v: (batch, q_len, kv_heads, v_dim), the new values, of q's type.
+        v: (batch, q_len, kv_heads, v_dim), the new values, of q's type. None for a latent cache.
         cache: The earlier keys and values. The new ones are written to it.
         block_table: (batch, pages per sequence), int32 or int64. Row i lists sequence i's pages in order, with those
             for the new tokens.
         seq_lens: (batch,), int32 or int64. Each sequence's tokens, with the new ones. 0 marks a padding row.
         causal: Hide the keys after each query.
         rope: A rotary embedding to apply to q and k first.
-        scale: The factor of q·k. None means dim ** -0.5.
+        scale: The factor of q·k. None means dim ** -0.5. With a latent cache it must be given.
         window: (left, right), as in `attention`.
         softcap: If not 0, each score becomes softcap * tanh(score / softcap).
         alibi_slopes: (heads,) or (batch, heads), as in `attention`.
@@ -205,18 +207,18 @@ def decode_step(
         out = tileattn.decode_step(q, k, v, cache, block_table, seq_lens, rope=tileattn.Rope(cos, sin))
     """
     kv, dtypes, (q, k, v) = open_cache(cache, q, k, v)
-    device, (_, page_size, kv_heads, dim), v_dim = kv.k_cache.device, kv.k_cache.shape, kv.v_cache.shape[-1]
+    device, (_, page_size, kv_heads, _), dim = kv.k_cache.device, kv.k_cache.shape, dim_of(kv.k_cache)
     check_tensor("q", q, dtypes, device, batch=None, q_len=None, heads=None, dim=dim)
     batch, q_len, _, _ = q.shape
     check_tensor("k", k, (q.dtype,), device, batch=batch, q_len=q_len, kv_heads=kv_heads, dim=dim)
-    check_tensor("v", v, (q.dtype,), device, batch=batch, q_len=q_len, kv_heads=kv_heads, v_dim=v_dim)
+    check_new_values(v, kv, k, batch=batch, q_len=q_len, kv_heads=kv_heads)
     step = Step(k, v) if rope is None else Step(k, v, *checked_rope(rope, q))
     _check_paging(q, kv_heads, batch, block_table, seq_lens)
     k_hint = as_hint("max_seqlen_k", max_seqlen_k, block_table.shape[1] * page_size)
     lengths = None, cache._left_padding, q_len, k_hint
-    options = checked_options(q, batch, causal, scale, window, softcap, alibi_slopes, sinks)
-    tuning = _tuning(config, num_splits, batch_invariant)
-    out, lse = _results(q, v_dim, out, return_lse)
+    options = checked_options(q, batch, causal, required_scale(scale, kv), window, softcap, alibi_slopes, sinks)
+    tuning = checked_tuning(config, num_splits, batch_invariant)
+    out, lse = results_for(q, kv.v_dim, out, return_lse)
     refuse_tangents("decode_step", q, *step[:4], kv.k_cache, kv.v_cache, alibi_slopes, sinks)
     mods = _checked_mods(q, tree_mask, mask_mod, score_mod, score_mod_grad, mod_args)
     operator = operators.decode_step_with_mods if mods else operators.decode_step
@@ -245,21 +247,3 @@ def _checked_mods(
         batch, q_len, _, _ = q.shape
         check_tensor("tree_mask", tree_mask, (torch.bool,), q.device, batch=batch, q_len=q_len, new_tokens=q_len)
     return tree_mask, *pack(mods)
-
-
-def _tuning(config: Config | None, num_splits: int | None, batch_invariant: bool) -> Tuning:
-    splits = 0 if num_splits is None else as_int("num_splits", num_splits)
-    packed = packed_config("config", config, "decode", "prefill")
-    return Tuning(packed, None, splits, as_flag("batch_invariant", batch_invariant))
-
-
-def _results(q: Tensor, v_dim: int, out: Tensor | None, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    *rows, dim = q.shape
-    if out is None:
-        # Of the two ways to allocate, empty_like takes half the host time.
-        out = torch.empty_like(q, memory_format=torch.contiguous_format) if dim == v_dim else q.new_empty(*rows, v_dim)
-    else:
-        axes = dict(zip(("batch", "tokens", "heads")[-len(rows) :], rows, strict=True))
-        check_tensor("out", out, (q.dtype,), q.device, **axes, dim=v_dim)
-        check_writable("out", out)
-    return out, q.new_empty(rows, dtype=torch.float32) if return_lse else None

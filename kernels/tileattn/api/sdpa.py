@@ -28,7 +28,7 @@ def scaled_dot_product_attention(
 
     Args:
         query: (..., heads, q_len, dim), in fp16, bf16 or fp32. The axes before the last two broadcast among the three
-            tensors. A head dim is at most 256.
+            tensors. A head dim is at most 512.
         key: (..., kv_heads, k_len, dim).
         value: (..., kv_heads, k_len, v_dim).
         attn_mask: A tensor that broadcasts to (..., heads, q_len, k_len). A bool one is True where the query sees the

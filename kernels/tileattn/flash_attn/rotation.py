@@ -13,7 +13,7 @@ from tileattn.ops.refusals import refuse_tangents
 
 class Part(NamedTuple):
     heads: int | slice  # an index on axis 2, which leaves (batch, tokens, heads, dim)
-    rope: Rope  # already checked
+    rope: Rope  # already checked, and with no offset
 
 
 ALL_HEADS = slice(None)
@@ -42,11 +42,11 @@ def rotate(x: Tensor, parts: list[Part], inplace: bool = False) -> Tensor:
 
 def _launch(x: Tensor, parts: list[Part], inplace: bool) -> Tensor:
     if not inplace and parts[0].heads == ALL_HEADS:
-        operators.rotate(out := x.new_empty(x.shape), x, *parts[0].rope)
+        operators.rotate(out := x.new_empty(x.shape), x, *parts[0].rope[:4])
         return out
     out = x if inplace else x.clone(memory_format=torch.contiguous_format)
     for heads, rope in parts:
-        operators.rotate(out[:, :, heads][..., : 2 * rope.cos.shape[1]], None, *rope)
+        operators.rotate(out[:, :, heads][..., : 2 * rope.cos.shape[1]], None, *rope[:4])
     return out
 
 

@@ -57,9 +57,12 @@ def decode_step(
     check_range(kv, step.k, step.v, real, has_rope=step.cos is not None)
 
 
-def append_kv(kv: KV, k: Tensor, v: Tensor, slots: Tensor) -> None:
-    values, count = _read(slots), kv.k_cache.shape[0] * kv.k_cache.shape[1]
-    _refuse("slots", values, values >= count, f"below the cache's {count} slots, or negative for padding")
+def sparse_attention(q: Tensor, out: Tensor, lse: Tensor | None, kv: KV, slots: Tensor, *_: object) -> None:
+    _check_slots(_read(slots), kv)
+
+
+def append_kv(kv: KV, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+    _check_slots(values := _read(slots), kv)
     _refuse_repeats("slots", values[values >= 0])
     check_range(kv, k, v, slots >= 0, has_rope=False)
 
@@ -86,6 +89,11 @@ def _refuse_repeats(name: str, slots: np.ndarray) -> None:
     values, counts = np.unique(slots, return_counts=True)
     if (counts > 1).any():
         raise ValueError(f"{name} must give each new token its own slot, got slot {values[counts > 1][0]} twice")
+
+
+def _check_slots(slots: np.ndarray, kv: KV) -> None:
+    count = kv.k_cache.shape[0] * kv.k_cache.shape[1]
+    _refuse("slots", slots, slots >= count, f"below the cache's {count} slots, or negative for padding")
 
 
 def _check_offsets(name: str, cu_seqlens: Tensor | None, tokens: int) -> None:

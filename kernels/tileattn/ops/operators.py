@@ -12,6 +12,7 @@ from tileattn.planning.kernels import append, merge, rotary, summaries
 from tileattn.planning.kernels.keep_pattern import write_pattern
 from tileattn.planning.plan import plan
 from tileattn.runtime import Launch
+from tileattn.runtime.hints import Hint
 
 
 def _output_and_lse(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
@@ -101,8 +102,11 @@ def decode_step(
     tuning: Tuning,
     step: Step,
 ) -> list[Launch]:
-    step = step._replace(k=unit_stride(step.k), v=unit_stride(step.v))
-    return plan(Operands(unit_stride(q), out, lse, kv, lengths, options, tuning, paging, step))
+    return plan(Operands(unit_stride(q), out, lse, kv, lengths, options, tuning, paging, _with_unit_strides(step)))
+
+
+def _with_unit_strides(step: Step) -> Step:
+    return step._replace(k=unit_stride(step.k), v=None if step.v is None else unit_stride(step.v))
 
 
 # Each argument of an operator costs host time, so the two above leave these to operators of their own.
@@ -137,9 +141,18 @@ def decode_step_with_mods(
     tree_mask: Tensor | None,
     mods: Mods,
 ) -> list[Launch]:
-    step = step._replace(k=unit_stride(step.k), v=unit_stride(step.v))
-    operands = Operands(unit_stride(q), out, lse, kv, lengths, options, tuning, paging, step)
+    operands = Operands(unit_stride(q), out, lse, kv, lengths, options, tuning, paging, _with_unit_strides(step))
     return plan(operands._replace(tree_mask=tree_mask, mods=mods))
+
+
+@operator(writes=("out", "lse"), check=index_checks.sparse_attention)
+def sparse_attention(
+    q: Tensor, out: Tensor, lse: Tensor | None, kv: KV, slots: Tensor, options: Options, tuning: Tuning
+) -> list[Launch]:
+    """Each token becomes a sequence with one query."""
+    q, out, lse = unit_stride(q)[:, None], out[:, None], None if lse is None else lse[:, None]
+    lengths = Lengths(None, None, Hint("max_seqlen_q", 1), Hint("top_k", slots.shape[1]))
+    return plan(Operands(q, out, lse, kv, lengths, options, tuning, slots=slots))
 
 
 @operator(writes=("summary",))
@@ -153,8 +166,8 @@ def keep_pattern(pattern: Tensor, seed: Tensor, dropout: float) -> list[Launch]:
 
 
 @operator(writes=WRITTEN, check=index_checks.append_kv)
-def append_kv(kv: KV, k: Tensor, v: Tensor, slots: Tensor) -> list[Launch]:
-    return [append.at_slots(kv, unit_stride(k), unit_stride(v), slots)]
+def append_kv(kv: KV, k: Tensor, v: Tensor | None, slots: Tensor) -> list[Launch]:
+    return [append.at_slots(kv, _with_unit_strides(Step(k, v)), slots)]
 
 
 @operator(writes=("out",), check=index_checks.rotate)

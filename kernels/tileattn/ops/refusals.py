@@ -18,8 +18,8 @@ def refuse_tangents(function: str, *tensors: object) -> None:
 
 def _refuse_backward(gradient: Tensor) -> Tensor:
     raise RuntimeError(
-        "paged_attention, decode_step and append_kv have no backward, and one of their inputs needs a gradient; "
-        "detach that input, or train with attention or varlen_attention"
+        "sparse_attention, paged_attention, decode_step and append_kv have no backward, and one of their inputs needs "
+        "a gradient; detach that input, or train with attention or varlen_attention"
     )
 
 

@@ -39,11 +39,11 @@ class Arguments:
         )
 
         cu_q, cu_k = (None if cu is None else cu.contiguous() for cu in operands.lengths[:2])
-        if operands.paging is None:
+        if operands.table is None:
             self.index, table_stride = IndexTensors(cu_q, cu_k, None, None), 0
         else:
-            table = unit_stride(operands.paging.block_table)
-            self.index = IndexTensors(cu_q, None, operands.paging.seq_lens.contiguous(), table, left_padding=cu_k)
+            table, seq_lens = unit_stride(operands.table), operands.paging and operands.paging.seq_lens.contiguous()
+            self.index = IndexTensors(cu_q, None, seq_lens, table, left_padding=cu_k)
             table_stride = table.stride(0)
         self.sizes = problem.batch, problem.q_size, problem.k_size, table_stride  # as sequences.SIZES names them
         self.new_tokens: tuple[Any, Any] = None, None  # of a decode step, with their rotary tables
@@ -103,8 +103,9 @@ def rope_tables(cos: Tensor, sin: Tensor, positions: Tensor | None) -> RopeTable
 
 
 def kv_views(kv: KV, layout: KVLayout) -> KVViews:
-    k, v = kv.k_cache.view(layout.k_format.kernel_dtype), kv.v_cache.view(layout.v_format.kernel_dtype)
-    scales = _scale_view(kv.k_token_scales, kv.k_fixed_scale), _scale_view(kv.v_token_scales, kv.v_fixed_scale)
+    k, v = kv.k_cache.view(layout.k_format.kernel_dtype), kv.values.view(layout.v_format.kernel_dtype)
+    k_scale = _scale_view(kv.k_token_scales, kv.k_fixed_scale)
+    scales = k_scale, k_scale if layout.latent else _scale_view(kv.v_token_scales, kv.v_fixed_scale)
     offset: Any = None if kv.k_offset is None else View(kv.k_offset.contiguous(), 0, 0, layout.qk_dim)
     pages = len(k) if layout.page_size else 0
     return KVViews(view(k, k.ndim == 3), view(v, v.ndim == 3), *scales, offset, pages, layout.page_size)

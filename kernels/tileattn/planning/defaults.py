@@ -24,8 +24,8 @@ def uses_tma(gpu: Gpu) -> bool:
 
 
 def padded_dim(problem: Problem) -> int:
-    """Return which column applies: 64, 128 or 256."""
-    return power_of_two(max(problem.kv.qk_dim, problem.kv.v_dim, 64))
+    """Return which column applies: 64, 128, 256 or 512. A latent key's last channels do not count."""
+    return min(power_of_two(max(problem.kv.qk_dim, problem.kv.v_dim, 64)), 512)
 
 
 def bytes_per_score(problem: Problem) -> int:

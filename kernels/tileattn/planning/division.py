@@ -69,6 +69,6 @@ def _mixed_rows(problem: Problem) -> int:
     """Return the rows of the decode kernel's tile when it shares a batch with prefill."""
     if problem.batch_invariant:  # one tile must serve every batch, and most have one query per sequence
         return FEW_ROWS
-    if problem.packed and problem.kv.k_format.quantised:  # so has most of a mixed batch, and 8 bits pay for each row
+    if problem.packed and problem.kv.quantised:  # so has most of a mixed batch, and 8 bits pay for each row
         return min(max(power_of_two(DRAFT_TOKENS * problem.group), FEW_ROWS), MAX_ROWS)
     return MAX_ROWS

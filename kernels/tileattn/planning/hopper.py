@@ -19,6 +19,8 @@ def why_not_hopper(problem: Problem, gpu: Gpu) -> str | None:
         return "it needs sm_90"
     if problem.fp32:
         return "it needs fp16 or bf16"
+    if problem.kv.k_format != problem.kv.v_format or problem.kv.k_format.bits < 8:
+        return "it needs K and V in the same format, of 8 or 16 bits"
     if problem.align < WIDEST_LOAD:
         return f"it needs rows that are aligned to {WIDEST_LOAD} bytes"
     if not problem.kv.fits_tma:

@@ -8,6 +8,7 @@ from tileattn.problem import KVLayout, Problem
 from tileattn.runtime.gpu import Gpu
 
 L2_SHARE = 0.6  # the part of L2 that can be counted on to keep K and V
+MIN_PIECE = 64  # channels: a narrower tile's rows do not fill the 128 bytes of a swizzle
 MIN_SCALE_ONLY = 2.0**-100  # the softmax divides by the scale
 
 
@@ -36,6 +37,9 @@ def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
         more_keys=problem.more_keys,
         rotate=kv.rotate,
         page_size=static_page_size(kv),
+        latent=kv.latent,
+        sparse=problem.sparse,
+        k_split=k_split(kv),
         has_left_window=problem.left_window is not None,
         has_right_window=problem.causal or problem.right_window is not None,
         has_softcap=problem.softcap > 0,
@@ -46,7 +50,7 @@ def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
         has_mask_mod=problem.has_mask_mod,
         has_score_mod=problem.has_score_mod,
         in_key_order=problem.chunk_invariant,
-        scale_only=is_scale_only(problem) and not (k.quantised or v.quantised),
+        scale_only=is_scale_only(problem) and not kv.quantised,
     )
 
 
@@ -60,10 +64,18 @@ def channels_of(kv: KVLayout, align: int, gpu: Gpu) -> tuple[Channels, Channels]
     """Return those of q and k, and those of v and the output."""
 
     def channels(dim: int, stored: CacheFormat, token_scales: bool) -> Channels:
-        block_d, codec = max(power_of_two(dim), stored.min_block_d), stored.codec_for(gpu.arch)
-        return Channels(dim=dim, block_d=block_d, align=align, codec=codec, token_scales=token_scales)
+        row = Channels(dim=dim, block_d=dim, align=align, codec=stored.codec_for(gpu.arch), token_scales=token_scales)
+        return row.piece(0, dim)
 
     return channels(kv.qk_dim, kv.k_format, kv.k_token_scales), channels(kv.v_dim, kv.v_format, kv.v_token_scales)
+
+
+def k_split(kv: KVLayout) -> int:
+    """Return where q and k are cut in two: after a latent key's values, or where that saves padding. Or return 0."""
+    if kv.latent:
+        return kv.v_dim % kv.qk_dim
+    first = power_of_two(kv.qk_dim) // 2
+    return first if max(power_of_two(kv.qk_dim - first), MIN_PIECE) < first else 0
 
 
 def static_page_size(kv: KVLayout) -> int:
@@ -100,4 +112,4 @@ def l2_section(problem: Problem, gpu: Gpu, tokens: int) -> int:
 
 def token_bytes(kv: KVLayout) -> int:
     """Return the size of one head's key and value."""
-    return kv.qk_dim * kv.k_format.dtype.itemsize + kv.v_dim * kv.v_format.dtype.itemsize
+    return kv.k_format.row_bytes(kv.qk_dim) + (0 if kv.latent else kv.v_format.row_bytes(kv.v_dim))

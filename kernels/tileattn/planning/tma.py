@@ -25,7 +25,7 @@ BLACKWELL_MIN_BYTES = 128 * KIB
 def tile_descriptors(choice: Choice[Any], spec: Spec, like_k: Tensor, like_v: Tensor) -> tuple[Any, Any]:
     """Return descriptors for the (block_n, block_d) tiles of two dense tensors, or two Nones to load by pointer."""
     problem, arch = choice.problem, choice.gpu.arch
-    if not choice.config.tma or arch < 90 or problem.paged or problem.align < WIDEST_LOAD:
+    if not choice.config.tma or arch < 90 or problem.paged or spec.k_split or problem.align < WIDEST_LOAD:
         return None, None
     first = _descriptor(like_k, spec.block_n, spec.k.block_d, arch)
     second = _descriptor(like_v, spec.block_n, spec.v.block_d, arch)

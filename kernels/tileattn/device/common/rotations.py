@@ -28,7 +28,7 @@ def butterfly(x: tl.tensor, distance: tl.constexpr) -> tl.tensor:
 def hadamard(x: tl.tensor, dim: tl.constexpr) -> tl.tensor:
     """The transform is its own inverse. It works on blocks of the largest power of two that divides the dim."""
     block: tl.constexpr = dim & -dim
-    for stage in tl.static_range(8):
+    for stage in tl.static_range(9):
         if 2**stage < block:
             x = butterfly(x, 2**stage)
     return x * block**-0.5
@@ -47,14 +47,16 @@ def rotary_embedding(
     position: tl.tensor,
     pairs: tl.constexpr,
     interleaved: tl.constexpr,
+    offset: tl.constexpr = 0,
 ) -> tl.tensor:
-    """x is (heads, block_d), for one token. Channels past the pairs go through unchanged."""
-    channel = tl.arange(0, x.shape[1])
-    rotates = channel < 2 * pairs
+    """x is (heads, block_d), for one token. The pairs start at channel `offset`, and the rest go through unchanged."""
+    channel = tl.arange(0, x.shape[1]) - offset
+    rotates = (channel >= 0) & (channel < 2 * pairs)
     if interleaved:
         pair, second, partner = channel // 2, channel % 2 == 1, channel ^ 1
     else:
         pair, second, partner = channel % pairs, channel >= pairs, (channel + pairs) % (2 * pairs)
+    partner = tl.where(rotates, partner + offset, 0)
     position = tl.minimum(tl.maximum(position, 0), rope.length - 1)
     cos = tl.load(at(rope.cos, 0, position, pair), rotates).to(tl.float32)
     sin = tl.load(at(rope.sin, 0, position, pair), rotates).to(tl.float32)

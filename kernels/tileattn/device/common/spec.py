@@ -1,7 +1,8 @@
 """The compile-time description of a launch. Device code receives it as the constexpr argument `spec`."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import triton.language as tl
@@ -22,16 +23,20 @@ class _Constant(dict):
             self[name] = value = value.value if isinstance(value, _Nested) else value
             if isinstance(value, _Constant):
                 object.__setattr__(self, name, _Nested(value))
+            elif isinstance(value, tuple):
+                object.__setattr__(self, name, tuple(map(_Nested, value)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Codec(_Constant):
-    """How a kernel reads and writes the codes of an 8-bit format."""
+    """How a kernel reads and writes the codes of a quantised format."""
 
     unpack_ptx: str  # one of the snippets in unpack.py
     largest: float  # the largest finite value
     mantissa_bits: int  # 0 for an integer format
     min_exponent: int  # of a normal number
+    bits: int = 8
+    unit: float = 1.0  # the snippet gives each value divided by this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +48,22 @@ class Channels(_Constant):
     align: int  # every row's address is a multiple of this many bytes
     codec: Codec | None = None  # None unless the cache is quantised
     token_scales: bool = False  # whether the cache has a scale for each token and head
+    start: int = 0  # the first channel, if these are only a piece of the row
 
     @property
     def quantised(self) -> bool:
         return self.codec is not None
+
+    @property
+    def parts(self) -> int:
+        """The tensors into which a tile of the cache is unpacked: one for each code of a 16-bit word."""
+        return 16 // self.codec.bits if self.codec else 1
+
+    def piece(self, start: int, end: int) -> "Channels":
+        """A matrix product is at least 16 channels deep, and each part has its own."""
+        block_d = max(1 << (end - start - 1).bit_length(), 16 * self.parts)
+        align = math.gcd(self.align, 2 * start // self.parts)
+        return replace(self, start=start, dim=end - start, block_d=block_d, align=align)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +83,12 @@ class Spec(_Constant):
 
     rotate: bool = False  # whether the cache is Hadamard-rotated
     page_size: int = 0  # 0 unless it is a power of two: the kernel then reads it at run time
+    latent: bool = False  # whether V is the first piece of K
+    sparse: bool = False  # whether the block table lists slots, and not pages
+
+    # A tile's width is a power of two. So that 192 costs 128 + 64 and not 256, q and k may travel in two pieces.
+    k_split: int = 0  # the channel at which the second piece starts, or 0
+    k_pieces: tuple[Channels, ...] = field(init=False)
 
     has_left_window: bool = False
     has_right_window: bool = False  # causal is a right window of 0
@@ -77,6 +100,12 @@ class Spec(_Constant):
     has_mask_mod: bool = False  # one that no TileMask has summarised, so that every tile is an edge tile
     has_score_mod: bool = False
     scale_only: bool = False  # whether a score is q·k times a positive number, which the FMA before exp2 can apply
+
+    def __post_init__(self) -> None:
+        k = self.k.value if isinstance(self.k, _Nested) else self.k
+        pieces = (k.piece(0, self.k_split), k.piece(self.k_split, k.dim)) if self.k_split else (k,)
+        object.__setattr__(self, "k_pieces", pieces)
+        super().__post_init__()
 
     @property
     def natural_units(self) -> bool:

@@ -86,7 +86,7 @@ def key_tiles(seq: Sequence, first: tl.tensor, end: tl.tensor, scoring: Scoring,
     if spec.has_tree:  # a tile with a draft token is an edge tile
         inner_end = tl.maximum(tl.minimum(tiles.inner_end, shift // spec.block_n), tiles.inner)
         tiles = TileRange(tiles.lo, tiles.hi, tiles.first, tiles.inner, inner_end, tiles.end)
-    return all_edge(tiles, True) if spec.has_mask_mod or spec.in_key_order else tiles
+    return all_edge(tiles, True) if spec.has_mask_mod or spec.in_key_order or spec.sparse else tiles
 
 
 @triton.jit

@@ -1,11 +1,11 @@
-"""Converts 8-bit codes to fp16, exactly, at about one instruction per value.
+"""Converts 8-bit and 4-bit codes to fp16, exactly, at about one instruction per value.
 
 A cast costs a slow conversion for each value, and 8-bit tiles reach the tensor cores through narrow shared-memory
-loads. So a tile travels as 16-bit words, and is unpacked into its even and its odd channels. The order of the
-channels does not change a dot product, so the two halves stay apart until the end.
+loads. So a tile travels as 16-bit words, and is unpacked into parts: its even and its odd channels, or with 4 bits
+every fourth channel. The order of the channels does not change a dot product, so the parts stay apart until the end.
 
-Each snippet takes two words in $1, and leaves two channels in `even` and two in `odd`. formats.py names the one that a
-format uses, and it arrives in `Channels.codec`.
+Each snippet takes two words in $1. It leaves their first codes in `even` and their second in `odd`, and any others in
+`third` and `fourth`. formats.py names the one that a format uses, and it arrives in `Channels.codec`.
 """
 
 import triton
@@ -50,30 +50,52 @@ INT8 = """
     sub.f16x2 even, even, bias;
     sub.f16x2 odd, odd, bias;"""
 
+# A masked nibble is a subnormal fp16, and one FMA makes it (code - 7.5) / 512. No fp16 factor is large enough for more.
+INT4_UNIT = 512.0
+INT4 = """
+    .reg .b32 upper, low_gain, high_gain, bias;
+    mov.b32 low_gain, 0x78007800;
+    mov.b32 high_gain, 0x68006800;
+    mov.b32 bias, 0xa380a380;
+    shr.b32 upper, $1, 8;
+    and.b32 even, $1, 0x000f000f;
+    and.b32 odd, $1, 0x00f000f0;
+    and.b32 third, upper, 0x000f000f;
+    and.b32 fourth, upper, 0x00f000f0;
+    fma.rn.f16x2 even, even, low_gain, bias;
+    fma.rn.f16x2 odd, odd, high_gain, bias;
+    fma.rn.f16x2 third, third, low_gain, bias;
+    fma.rn.f16x2 fourth, fourth, high_gain, bias;"""
+
 
 @triton.jit
 def unpack(words: tl.tensor, codec: tl.constexpr) -> tuple:
-    """Return the values of the low and of the high bytes of 16-bit words."""
+    """Return a tensor for each code of a 16-bit word, from its lowest bits up."""
     ptx: tl.constexpr = codec.unpack_ptx
-    return unpack_half(words, ptx, "even"), unpack_half(words, ptx, "odd")
+    parts = unpack_part(words, ptx, "even"), unpack_part(words, ptx, "odd")
+    if codec.bits == 4:
+        parts += unpack_part(words, ptx, "third"), unpack_part(words, ptx, "fourth")  # type: ignore[assignment]
+    return parts
 
 
 @triton.jit
-def unpack_half(words: tl.tensor, ptx: tl.constexpr, half: tl.constexpr) -> tl.tensor:
+def unpack_part(words: tl.tensor, ptx: tl.constexpr, part: tl.constexpr) -> tl.tensor:
     """Triton 3.8 would send a second result through shared memory. ptxas drops the work that is not used."""
-    block: tl.constexpr = "{ .reg .b32 even, odd;" + ptx + "mov.b32 $0, " + half + "; }"
+    block: tl.constexpr = "{ .reg .b32 even, odd, third, fourth;" + ptx + "mov.b32 $0, " + part + "; }"
     return tl.inline_asm_elementwise(block, "=r,r", [words], tl.float16, is_pure=True, pack=2)
 
 
 @triton.jit
 def load_unpacked(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> tuple:
-    """Return the even and the odd channels of rows of an 8-bit cache, each (rows, block_d / 2)."""
+    """Return the parts of rows of a quantised cache, each (rows, block_d / parts)."""
+    count: tl.constexpr = channels.dim // channels.parts  # of words
+    block: tl.constexpr = channels.block_d // channels.parts
+    rows += 2 * channels.start // channels.parts
     if channels.align > 1:
-        rows = rows.to(tl.pointer_type(tl.uint16))
-        pointers, exists = row_elements(rows, mask, channels.align, channels.dim // 2, channels.block_d // 2)
+        pointers, exists = row_elements(rows.to(tl.pointer_type(tl.uint16)), mask, channels.align, count, block)
         words = tl.load(pointers, exists, 0)
     else:  # words at odd addresses cannot be loaded
-        pointers, exists = row_elements(rows, mask, 1, channels.dim, channels.block_d)
+        pointers, exists = row_elements(rows, mask, 1, 2 * count, 2 * block)
         even, odd = even_and_odd(tl.load(pointers, exists, 0).to(tl.uint16))
         words = even | (odd << 8)
     return unpack(words, channels.codec)
@@ -82,3 +104,30 @@ def load_unpacked(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> 
 @triton.jit
 def even_and_odd(x: tl.tensor) -> tuple:
     return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def split_parts(x: tl.tensor, count: tl.constexpr) -> tuple:
+    """Split the channels of x as unpacking does those of the cache."""
+    if count == 1:
+        parts = (x,)
+    elif count == 2:
+        parts = even_and_odd(x)
+    else:
+        even, odd = even_and_odd(x)
+        first, third = even_and_odd(even)
+        second, fourth = even_and_odd(odd)
+        parts = first, second, third, fourth  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def join_parts(parts: tl.tuple) -> tl.tensor:
+    """Undo `split_parts`."""
+    if len(parts) == 1:
+        x = parts[0]
+    elif len(parts) == 2:
+        x = tl.join(parts[0], parts[1])
+    else:
+        x = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
+    return x.reshape(parts[0].shape[0], len(parts) * parts[0].shape[1])

@@ -74,14 +74,14 @@ def row_elements(
 
 @triton.jit
 def load_rows(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> tl.tensor:
-    """Return (rows, block_d), padded with zeros. `channels` is `spec.k` or `spec.v`."""
-    pointers, exists = row_elements(rows, mask, channels.align, channels.dim, channels.block_d)
+    """Return (rows, block_d), padded with zeros. `channels` is `spec.k`, one of its pieces, or `spec.v`."""
+    pointers, exists = row_elements(rows + channels.start, mask, channels.align, channels.dim, channels.block_d)
     return tl.load(pointers, exists, 0)
 
 
 @triton.jit
 def store_rows(rows: tl.tensor, values: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> None:
-    pointers, exists = row_elements(rows, mask, channels.align, channels.dim, channels.block_d)
+    pointers, exists = row_elements(rows + channels.start, mask, channels.align, channels.dim, channels.block_d)
     tl.store(pointers, values.to(rows.dtype.element_ty), exists)
 
 

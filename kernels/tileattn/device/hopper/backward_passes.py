@@ -64,7 +64,7 @@ def prepare_backward_kernel(
         slope = load_per_head(scoring.slopes, seq_id, rows.head, rows.attends)[:, None]
         order = tile_list(scoring, seq_id, kv_head, first, spec)
         tiles = listed(key_tiles(seq, first, first + spec.block_m, scoring, spec), order)
-        exact = recompute_stats(q, d_out, d_lse, kv, batch, scoring, seq, rows, tiles, slope, spec, order)
+        exact = recompute_stats((q,), d_out, d_lse, kv, batch, scoring, seq, rows, tiles, slope, spec, order)
         if grads.d_sinks is not None:
             store_sink_gradient(exact, grads, scoring, seq, rows, spec)
         if large:

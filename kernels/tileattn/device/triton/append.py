@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import triton
 import triton.language as tl
 
-from tileattn.device.common.quantize import encode, fitting_scale
+from tileattn.device.common.quantize import encode, encode_int4, fitting_scale
 from tileattn.device.common.rotations import RopeTables, hadamard, rotary_embedding
 from tileattn.device.common.sequences import SIZES, Batch, IndexTensors, page_and_slot, sequence
 from tileattn.device.common.spec import ConstChannels, Spec
-from tileattn.device.common.views import EndMarker, KVViews, View, at, load_rows, store_rows
+from tileattn.device.common.views import EndMarker, KVViews, View, at, load_rows, row_elements, store_rows
 from tileattn.device.triton.keys import load_offset
 
 TICKETS, FINISHED, APPEND_COUNTERS = (tl.constexpr(place) for place in range(3))  # in the decode kernel's counters
@@ -26,10 +26,16 @@ class AppendSpec(Spec):
     block_q: int  # heads in a block of q
     pairs: int  # of channels that the rotary embedding rotates, or 0
     interleaved: bool
+    rope_offset: int  # the first of those channels
+
+    @property
+    def sides(self) -> int:
+        """K and V, or a latent cache's K alone."""
+        return 1 if self.latent else 2
 
     @property
     def kv_blocks(self) -> int:
-        return 2 * triton.cdiv(self.kv_heads, self.block_m)
+        return self.sides * triton.cdiv(self.kv_heads, self.block_m)
 
     @property
     def blocks_per_token(self) -> int:
@@ -44,7 +50,7 @@ else:
 
 class NewTokens(NamedTuple):
     k: View
-    v: View
+    v: View  # None for a latent cache
     slots: tl.tensor  # None: each sequence's last positions, through the block table
     q: View  # with a rotary embedding, q is rotated here too, into q_rotated
     q_rotated: View
@@ -91,19 +97,19 @@ def append_block(
             q_head = (block - spec.kv_blocks) * spec.block_q + tl.arange(0, spec.block_q)
             is_head = q_head < spec.kv_heads * spec.group
             q = load_rows(at(new.q, seq_id, token, q_head), is_head, spec.k)
-            q = rotary_embedding(q, rope, position, spec.pairs, spec.interleaved)
+            q = rotary_embedding(q, rope, position, spec.pairs, spec.interleaved, spec.rope_offset)
             store_rows(at(new.q_rotated, seq_id, token, q_head), q, is_head, spec.k)
     elif real and page >= 0 and page < kv.pages:
-        head = block // 2 * spec.block_m + tl.arange(0, spec.block_m)
+        head = block // spec.sides * spec.block_m + tl.arange(0, spec.block_m)
         exists = head < spec.kv_heads
-        if block % 2 == 0:
+        if block % spec.sides == 0:
             k = load_rows(at(new.k, seq_id, token, head), exists, spec.k)
             if spec.pairs:
-                k = rotary_embedding(k, rope, position, spec.pairs, spec.interleaved)
+                k = rotary_embedding(k, rope, position, spec.pairs, spec.interleaved, spec.rope_offset)
             if kv.k_offset is not None:
-                k -= load_offset(kv, head, exists, spec)
+                k -= load_offset(kv, head, exists, spec.k)
             write(k, kv.k, kv.k_scale, page, slot, head, spec.k, spec)
-        else:
+        elif not spec.latent:
             v = load_rows(at(new.v, seq_id, token, head), exists, spec.v)
             write(v, kv.v, kv.v_scale, page, slot, head, spec.v, spec)
 
@@ -122,15 +128,23 @@ def write(
     exists = head < spec.kv_heads
     if spec.rotate:
         x = hadamard(x.to(tl.float32), channels.dim)
-    if channels.quantised:
+    rows = at(cache, page, slot, head)
+    if not channels.quantised:
+        store_rows(rows, x, exists, channels)
+    elif channels.parts == 4:
+        pairs, scale = encode_int4(x.to(tl.float32))
+        pointers, mask = row_elements(rows, exists, channels.align, channels.dim // 2, channels.block_d // 2)
+        tl.store(pointers, pairs, mask)
+    else:
         x = x.to(tl.float32)
         if channels.token_scales:
-            scale = fitting_scale(x, channels.codec)
-            tl.store(at(scales, page, slot, head), scale, exists)
+            scale = fitting_scale(x, channels.codec.largest)  # type: ignore[union-attr]
         else:
             scale = tl.load(at(scales, 0, 0, head), exists, 1.0)
-        x = encode(tl.where(x == 0, x, tl.div_rn(x, scale[:, None])), channels.codec)  # a fixed scale may be 0
-    store_rows(at(cache, page, slot, head), x, exists, channels)
+        x = tl.where(x == 0, x, tl.div_rn(x, scale[:, None]))  # a fixed scale may be 0
+        store_rows(rows, encode(x, channels.codec), exists, channels)
+    if channels.token_scales:
+        tl.store(at(scales, page, slot, head), scale, exists)
 
 
 @triton.jit

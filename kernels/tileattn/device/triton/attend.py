@@ -1,15 +1,12 @@
 """Flash attention for one tile of query rows. Prefill and decode differ only in how they share out the tiles."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from tileattn.device.common.coordinates import Coordinates
 from tileattn.device.common.dropout import amplify, drop, keeps, load_seed
 from tileattn.device.common.masks import visible
-from tileattn.device.common.quantize import FP16_EXPONENT, bits, scale_to_fp16
-from tileattn.device.common.rotations import hadamard
+from tileattn.device.common.quantize import FP16_EXPONENT, bits
 from tileattn.device.common.scores import (
     LN2,
     Scoring,
@@ -32,9 +29,10 @@ from tileattn.device.common.softmax import (
 from tileattn.device.common.spec import ConstSpec
 from tileattn.device.common.tile_lists import look_up
 from tileattn.device.common.tiles import TileRange, all_edge, any_row, next_inner_start, tile_count, tile_start
-from tileattn.device.common.unpack import even_and_odd
-from tileattn.device.common.views import KVViews, QueryViews, View, at, load_rows, store_rows
-from tileattn.device.triton.keys import load_dense_k, load_kv, load_offset, load_v
+from tileattn.device.common.views import KVViews, QueryViews, View, at, store_rows
+from tileattn.device.triton.keys import load_dense_k, load_kv, load_v
+from tileattn.device.triton.pieces import accumulate, row_products
+from tileattn.device.triton.storage import Query, load_query, restore_output
 
 # How far from 0 a row maximum may be for fast_softmax_step, in log2 units. Where that step scales x, its rounding
 # differs from tile to tile, and must stay below that of a bf16 weight. Otherwise it must only leave the weights within
@@ -45,14 +43,6 @@ FAST_RANGE_LOG2 = tl.constexpr(2.0**22)
 # In a tile of up to 32 rows the warps lie side by side along the keys, so a sum along a row takes barriers. The loop
 # therefore keeps a sum for each of the columns that four warps cover, and adds those up once, at the end.
 SHORT_TILE, WARP_COLUMNS = tl.constexpr(32), tl.constexpr(32)
-
-
-class Query(NamedTuple):
-    """Rows of q, transformed to match the cache: q·k is `gain` times their product with a stored key, plus `shift`."""
-
-    parts: tl.tuple  # split like a KVTile's k
-    gain: tl.tensor
-    shift: tl.tensor
 
 
 @triton.jit
@@ -86,11 +76,12 @@ def attend(
     partial_sums: tl.constexpr = spec.block_m <= SHORT_TILE and spec.block_n >= WARP_COLUMNS and not spec.fp32
     if partial_sums:
         state = SoftmaxState(state.row_max, state.offset, tl.full([spec.block_m, WARP_COLUMNS], 0.0, tl.float32))
-    v_parts: tl.constexpr = 2 if spec.v.quantised else 1
+    v_parts: tl.constexpr = spec.v.parts
     acc = (tl.full([spec.block_m, spec.v.block_d // v_parts], 0.0, tl.float32),) * v_parts
+    v_dtype: tl.constexpr = tl.float16 if spec.v.quantised and not spec.fp32 else q.ptr.dtype.element_ty
     if spec.scores_ahead:
         x_ahead = first_inner_product(query, kv, tma, seq, rows.kv_head, tiles, order, spec)
-    for edge in tl.static_range(2):
+    for edge in tl.static_range(1 if spec.sparse else 0, 2):  # any slot may be padding, so those are all edge tiles
         if edge and not spec.fp32:
             state, acc, tiles = restart_if(any_row(tl.abs(state.row_max) >= fast_range), state, acc, tiles)
         listed_tile, next_listed = look_up(order, tiles, 0, edge), look_up(order, tiles, 1, edge)
@@ -104,9 +95,9 @@ def attend(
             place = Coordinates(seq, head, position, start + column)
             # If these loads came after the product, Triton would also do the softmax in their layout.
             bias = load_bias(place, scoring, spec)
-            seen = visible(place, scoring, spec) if edge else None
+            seen = (tile.present[None, :] if spec.sparse else visible(place, scoring, spec)) if edge else None
 
-            x = qk_product(query.parts, tile.k)  # (block_m, block_n)
+            x = row_products(query.parts, tile.k)  # (block_m, block_n)
             if spec.scores_ahead and not edge:  # that was the next tile's, so this tile's softmax can run under it
                 x, x_ahead = x_ahead, x
             if not spec.scale_only:
@@ -124,8 +115,8 @@ def attend(
                 if spec.v.token_scales and spec.natural_units:
                     v_exponents *= LN2
                 state, p, rescale = fast_softmax_step(state, x, unit, v_exponents)
-            p = drop(p * tile.v_scale[None, :], keeps(place, start, seed, scoring.dropout)).to(query.parts[0].dtype)
-            acc = accumulate(acc, rescale, p, load_v(tile, tiles, start, edge, spec))
+            p = drop(p * tile.v_scale[None, :], keeps(place, start, seed, scoring.dropout)).to(v_dtype)
+            acc = accumulate(acc, p, load_v(tile, edge, spec), rescale)
 
     # The shift is the same for every key, so under linear hooks it could wait until now.
     row_max = tl.fma(state.row_max, natural, 0.0 if spec.nonlinear else query.shift * scoring.scale)
@@ -151,35 +142,6 @@ def restart_if(failed: tl.tensor, state: SoftmaxState, acc: tl.tuple, tiles: Til
 
 
 @triton.jit
-def load_query(view: View, kv: KVViews, seq: Sequence, rows: Rows, spec: ConstSpec) -> Query:
-    q = load_rows(at(view, seq.id, rows.token, rows.head), rows.attends, spec.k)
-    gain, shift = tl.full([spec.block_m], 1.0, tl.float32), tl.full([spec.block_m], 0.0, tl.float32)
-    if kv.k_offset is not None:
-        shift = tl.sum(q * load_offset(kv, rows.kv_head + tl.zeros([1], tl.int32), None, spec), 1)
-    if spec.rotate:
-        q = hadamard(q.to(tl.float32), spec.k.dim)
-    if spec.k.quantised:
-        if not spec.fp32:
-            q, gain = scale_to_fp16(q, -100)
-        if not spec.k.token_scales:
-            gain *= tl.load(at(kv.k_scale, 0, 0, rows.kv_head))
-        parts = even_and_odd(q)
-    else:
-        if spec.rotate and view.ptr.dtype.element_ty == tl.float16:  # a channel may have grown by the root of the dim
-            q, gain = scale_to_fp16(q, FP16_EXPONENT)
-        parts = (q.to(view.ptr.dtype.element_ty),)
-    return Query(parts, gain, shift)
-
-
-@triton.jit
-def qk_product(q: tl.tuple, k: tl.tuple) -> tl.tensor:
-    x = tl.zeros([q[0].shape[0], k[0].shape[0]], tl.float32)
-    for i in tl.static_range(len(q)):
-        x = tl.dot(q[i], k[i].to(q[i].dtype).T, x, input_precision="ieee")
-    return x
-
-
-@triton.jit
 def first_inner_product(
     query: Query,
     kv: KVViews,
@@ -193,7 +155,7 @@ def first_inner_product(
     x = tl.full([spec.block_m, spec.block_n], 0.0, tl.float32)
     if tile_count(tiles, False) > 0:
         start = tile_start(tiles, 0, False, spec) if order is None else look_up(order, tiles, 0, False) * spec.block_n
-        x = qk_product(query.parts, load_dense_k(kv, tma, seq, head, start, None, spec))
+        x = row_products(query.parts, load_dense_k(kv, tma, seq, head, start, None, spec))
     return x
 
 
@@ -205,28 +167,6 @@ def scale_exponents(v_scale: tl.tensor) -> tl.tensor:
     """
     size = tl.maximum(tl.abs(v_scale), 2.0**-80)  # the floor keeps the weights alone within fp32
     return tl.fma(bits(size).to(tl.float32), 2.0**-23, -127.0 - FP16_EXPONENT)
-
-
-@triton.jit
-def accumulate(acc: tl.tuple, rescale: tl.tensor, p: tl.tensor, v: tl.tuple) -> tuple:
-    sums = ()
-    for i in tl.static_range(len(v)):
-        sums += (tl.dot(p, v[i].to(p.dtype), acc[i] * rescale, input_precision="ieee"),)  # type: ignore[assignment]
-    return sums
-
-
-@triton.jit
-def restore_output(acc: tl.tuple, kv: KVViews, rows: Rows, spec: ConstSpec) -> tl.tensor:
-    """Undo what the cache did to V: interleave the even and odd channels, apply a fixed scale, and rotate back."""
-    if spec.v.quantised:
-        out = tl.join(acc[0], acc[1]).reshape(spec.block_m, spec.v.block_d)
-        if not spec.v.token_scales:
-            out *= tl.load(at(kv.v_scale, 0, 0, rows.kv_head))
-    else:
-        out = acc[0]
-    if spec.rotate:
-        out = hadamard(out, spec.v.dim)
-    return out
 
 
 @triton.jit

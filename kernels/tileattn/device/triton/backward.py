@@ -35,6 +35,14 @@ from tileattn.device.common.views import (
     store_rows,
 )
 from tileattn.device.triton.keys import load_kv
+from tileattn.device.triton.pieces import (
+    accumulate,
+    load_pieces,
+    load_tile_pieces,
+    row_products,
+    store_pieces,
+    zero_pieces,
+)
 from tileattn.device.triton.row_stats import (
     forward_stats,
     recompute_stats,
@@ -67,7 +75,7 @@ def dq_kernel(
     if first >= seq.q_len * spec.group:
         return
     rows = query_rows(batch, seq, kv_head, first + tl.arange(0, spec.block_m), spec)
-    q = load_rows(at(queries.q, seq_id, rows.token, rows.head), rows.attends, spec.k)
+    q = load_pieces(at(queries.q, seq_id, rows.token, rows.head), rows.attends, spec)
     d_out = load_rows(at(grads.d_out, seq_id, rows.token, rows.head), rows.attends, spec.v)
     row, d_lse, large = forward_stats(d_out, queries, grads, seq, rows, spec)
 
@@ -75,7 +83,7 @@ def dq_kernel(
     seed = load_seed(scoring.dropout)
     order = tile_list(scoring, seq_id, kv_head, first, spec)
     tiles = all_edge(listed(key_tiles(seq, first, first + spec.block_m, scoring, spec), order), large)
-    dq, exact_delta = tl.full([spec.block_m, spec.k.block_d], 0.0, tl.float32), -d_lse
+    dq, exact_delta = zero_pieces(spec), -d_lse
     for edge in tl.static_range(2):
         if edge:
             if large:
@@ -87,7 +95,7 @@ def dq_kernel(
             start = tile_start(tiles, step, edge, spec) if order is None else listed_tile * spec.block_n
             listed_tile = look_up(order, tiles, step + 1, edge)
             tile = load_kv(kv, (k_tma, v_tma), batch, seq, kv_head, tiles, start, edge, spec)
-            qk = tl.dot(q, tile.k[0].T, input_precision="ieee")  # (queries, keys)
+            qk = row_products(q, tile.k)  # (queries, keys)
             dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
             place = score_coordinates(seq, rows, start, spec)
             x, derivative = scores_and_derivative(qk, place, start, slope, scoring, edge, spec)
@@ -95,10 +103,10 @@ def dq_kernel(
             p = rebuild_weights(x, row.lse[:, None], row.row_max[:, None], seen, scoring, spec)
             dp = amplify(drop(dp, keeps(place, start, seed, scoring.dropout)), scoring.dropout)
             ds = score_gradient(p, dp, row.delta[:, None], derivative, edge, scoring, spec)
-            dq = tl.dot(ds.to(q.dtype), tile.k[0], dq, input_precision="ieee")
+            dq = accumulate(dq, ds.to(d_out.dtype), tile.k)
             if grads.d_sinks is not None:
                 exact_delta += tl.sum(p * dp, 1)
-    store_rows(at(grads.dq, seq_id, rows.token, rows.head), dq * scoring.scale, rows.exists, spec.k)
+    store_pieces(at(grads.dq, seq_id, rows.token, rows.head), dq, scoring.scale, rows.exists, spec)
     if grads.d_sinks is not None:
         store_sink_gradient(RowStats(row.lse, exact_delta, row.row_max), grads, scoring, seq, rows, spec)
 
@@ -132,11 +140,11 @@ def dkdv_kernel(
     order = tile_list(scoring, seq_id, kv_head, first, spec)
     tiles = listed(query_tiles(seq, first, first + spec.block_m, scoring, spec), order)
     needed = exists if order is None else exists & (tiles.end > 0)
-    k = load_rows(at(kv.k, seq_id, token, kv_head), needed, spec.k)
+    k = load_pieces(at(kv.k, seq_id, token, kv_head), needed, spec)
     v = load_rows(at(kv.v, seq_id, token, kv_head), needed, spec.v)
 
     tiles = all_edge(tiles, tl.load(grads.large + seq_id * spec.kv_heads + kv_head) != 0)
-    dk = tl.full([spec.block_m, spec.k.block_d], 0.0, tl.float32)
+    dk = zero_pieces(spec)
     dv = tl.full([spec.block_m, spec.v.block_d], 0.0, tl.float32)
     for edge in tl.static_range(2):
         listed_tile = look_up(order, tiles, 0, edge)
@@ -147,12 +155,12 @@ def dkdv_kernel(
             head = kv_head * spec.group + step % spec.group
             query = start + tl.arange(0, spec.block_n)
             mask = in_range(tiles, query) if edge else None
-            q = load_tile(queries.q, q_tma, seq_id, seq.q_start + start, head, mask, spec.k, spec)
+            q = load_tile_pieces(queries.q, q_tma, seq_id, seq.q_start + start, head, mask, spec)
             d_out = load_tile(grads.d_out, d_out_tma, seq_id, seq.q_start + start, head, mask, spec.v, spec)
             saved = at(grads.saved, seq_id, seq.q_start + query, head)
             lse, delta = load_values(saved, mask)[None, :], load_values(saved + grads.field_stride, mask)[None, :]
             row_max = load_values(saved + 2 * grads.field_stride, mask)[None, :] if edge else None
-            qk = tl.dot(k, q.T, input_precision="ieee")  # (keys, queries)
+            qk = row_products(k, q)  # (keys, queries)
             dp = tl.dot(v, d_out.T, input_precision="ieee")
             place = Coordinates(seq, head, query[None, :] + (seq.k_len - seq.q_len), key[:, None])
             slope = load_per_head(scoring.slopes, seq_id, head, True)
@@ -164,6 +172,6 @@ def dkdv_kernel(
             kept = keeps(place, start, seed, scoring.dropout)
             ds = score_gradient(p, amplify(drop(dp, kept), scoring.dropout), delta, derivative, edge, scoring, spec)
             dv = tl.dot(drop(p, kept).to(v.dtype), d_out, dv, input_precision="ieee")
-            dk = tl.dot(ds.to(k.dtype), q, dk, input_precision="ieee")
-    store_rows(at(grads.dk, seq_id, token, kv_head), dk * scoring.scale, exists, spec.k)
+            dk = accumulate(dk, ds.to(v.dtype), q)
+    store_pieces(at(grads.dk, seq_id, token, kv_head), dk, scoring.scale, exists, spec)
     store_rows(at(grads.dv, seq_id, token, kv_head), amplify(dv, scoring.dropout), exists, spec.v)

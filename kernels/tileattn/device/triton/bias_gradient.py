@@ -22,6 +22,7 @@ from tileattn.device.common.sequences import Sequence
 from tileattn.device.common.spec import ConstSpec, tiled_name
 from tileattn.device.common.tiles import any_row, key_tiles
 from tileattn.device.common.views import KVViews, QueryViews, at, load_rows, load_values
+from tileattn.device.triton.pieces import load_pieces, row_products
 
 
 @triton.jit(do_not_specialize=["batch_terms", "q_len", "k_len"], repr=tiled_name("dbias_kernel"))
@@ -95,15 +96,15 @@ def bias_gradient(
     """Return the gradient of one head's scores for the queries from `first` and the keys from `start`."""
     seq, head = place.seq, place.head
     query, key = first + tl.arange(0, spec.block_m), start + tl.arange(0, spec.block_n)
-    q = load_rows(at(queries.q, seq.id, query, head), query < seq.q_len, spec.k)
+    q = load_pieces(at(queries.q, seq.id, query, head), query < seq.q_len, spec)
     d_out = load_rows(at(grads.d_out, seq.id, query, head), query < seq.q_len, spec.v)
-    k = load_rows(at(kv.k, seq.id, key, head // spec.group), key < seq.k_len, spec.k)
+    k = load_pieces(at(kv.k, seq.id, key, head // spec.group), key < seq.k_len, spec)
     v = load_rows(at(kv.v, seq.id, key, head // spec.group), key < seq.k_len, spec.v)
     saved, exists = at(grads.saved, seq.id, query_index(place), head), query_index(place) < seq.q_len
     lse, delta = load_values(saved, exists), load_values(saved + grads.field_stride, exists)
     row_max = load_values(saved + 2 * grads.field_stride, exists)
 
-    x = tl.dot(q, k.T, input_precision="ieee") * score_factor(scoring, spec)
+    x = row_products(q, k) * score_factor(scoring, spec)
     x = apply_options(x, place, start, load_per_head(scoring.slopes, seq.id, head, True), scoring, spec)
     p = rebuild_weights(apply_score_mod(x, place, scoring, True, spec), lse, row_max, seen, scoring, spec)
     dp = tl.dot(d_out, v.T, input_precision="ieee")

@@ -1,4 +1,4 @@
-"""Loads a tile of K and V from dense tensors or through a block table."""
+"""Loads a tile of K and V: from dense tensors, through a block table, or from a list of slots."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,15 @@ from tileattn.device.common.spec import ConstChannels, ConstSpec
 from tileattn.device.common.tiles import TileRange, in_range
 from tileattn.device.common.unpack import load_unpacked
 from tileattn.device.common.views import KVViews, at, load_rows, load_tile, load_values, row_elements
+from tileattn.device.triton.pieces import load_tile_pieces
 
 
 class KVTile(NamedTuple):
-    k: tl.tuple  # one (block_n, block_d) tensor, or from an 8-bit cache its even and its odd channels
+    k: tl.tuple  # (block_n, channels) tensors, as in pieces.py
     v: tl.tuple  # for `load_v`
     k_scale: tl.tensor  # (block_n,): ones unless the cache has per-token scales
     v_scale: tl.tensor
+    present: tl.tensor  # (block_n,): the keys that were loaded, which in an inner tile are all
 
 
 @triton.jit
@@ -33,40 +35,63 @@ def load_kv(
     k_start: tl.tensor = None,  # takes dense K from another inner tile than V
 ) -> KVTile:
     step = tl.arange(0, spec.block_n)
-    mask = in_range(tiles, start + step) if edge else None
+    present = in_range(tiles, start + step)
+    if spec.sparse:
+        slots = tl.load(
+            batch.tensors.table + tl.cast(seq.id, tl.int64) * batch.table_stride + start + step, present, -1
+        )
+        present = slots >= 0
+    mask = present if edge else None
     k_scale = tl.full([spec.block_n], 1.0, tl.float32)
     v_scale = k_scale
     if batch.tensors.table is None:
         k = load_dense_k(kv, tma, seq, head, start if k_start is None else k_start, mask, spec)
         v = (load_tile(kv.v, tma[1], seq.id, seq.k_start + start, head, mask, spec.v, spec),)
     else:
-        page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, mask, kv.page_size, spec)
+        if spec.sparse:
+            page, slot = split_slots(slots, kv.page_size, spec)
+        else:
+            page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, mask, kv.page_size, spec)
         page = tl.minimum(page.to(tl.uint32), tl.cast(kv.pages - 1, tl.uint32))  # a wrong id stays in the cache
-        k, v = load_parts(at(kv.k, page, slot, head), mask, spec.k), (at(kv.v, page, slot, head),)
-        if not spec.v.quantised:
-            v = load_parts(v[0], mask, spec.v)
-        if spec.k.token_scales and spec.v.token_scales and spec.block_n == 64:
+        k = load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[0])
+        if spec.latent:
+            v = k
+        elif spec.v.quantised:
+            v = (at(kv.v, page, slot, head),)
+        else:
+            v = load_parts(at(kv.v, page, slot, head), mask, spec.v)
+        if spec.k_split:
+            k = k + load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[1])
+        if spec.k.token_scales and spec.v.token_scales and spec.block_n == 64 and not spec.latent:
             k_scale, v_scale = load_pair(at(kv.k_scale, page, slot, head), at(kv.v_scale, page, slot, head), mask)
         else:
             if spec.k.token_scales:
                 k_scale = load_values(at(kv.k_scale, page, slot, head), mask)
             if spec.v.token_scales:
-                v_scale = load_values(at(kv.v_scale, page, slot, head), mask)
-    return KVTile(k, v, k_scale, v_scale)
+                v_scale = k_scale if spec.latent else load_values(at(kv.v_scale, page, slot, head), mask)
+    return KVTile(k, v, k_scale, v_scale, present)
+
+
+@triton.jit
+def split_slots(slots: tl.tensor, page_size: int, spec: ConstSpec) -> tuple:
+    """Return each slot's page, and its place there. Those of a negative slot mean nothing."""
+    slots = slots.to(tl.uint64 if slots.dtype == tl.int64 else tl.uint32)
+    size = tl.cast(spec.page_size if spec.page_size else page_size, slots.dtype)
+    return slots // size, slots % size
 
 
 @triton.jit
 def load_dense_k(
     kv: KVViews, tma: tl.tuple, seq: Sequence, head: tl.tensor, start: tl.tensor, mask: tl.tensor, spec: ConstSpec
 ) -> tuple:
-    return (load_tile(kv.k, tma[0], seq.id, seq.k_start + start, head, mask, spec.k, spec),)
+    return load_tile_pieces(kv.k, tma[0], seq.id, seq.k_start + start, head, mask, spec)
 
 
 @triton.jit
-def load_v(tile: KVTile, tiles: TileRange, start: tl.tensor, edge: tl.constexpr, spec: ConstSpec) -> tuple:
-    """Return V, split like K. An 8-bit V is loaded only now, or it would sit in registers through the softmax."""
-    if spec.v.quantised:
-        parts = load_parts(tile.v[0], in_range(tiles, start + tl.arange(0, spec.block_n)) if edge else None, spec.v)
+def load_v(tile: KVTile, edge: tl.constexpr, spec: ConstSpec) -> tuple:
+    """Return V's parts. A quantised V is loaded only now, or it would sit in registers through the softmax."""
+    if spec.v.quantised and not spec.latent:
+        parts = load_parts(tile.v[0], tile.present if edge else None, spec.v)
     else:
         parts = tile.v
     return parts
@@ -89,7 +114,8 @@ def load_pair(first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> tuple:
 
 
 @triton.jit
-def load_offset(kv: KVViews, head: tl.tensor, mask: tl.tensor, spec: ConstSpec) -> tl.tensor:
+def load_offset(kv: KVViews, head: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> tl.tensor:
     """Return (heads, block_d) of the cache's `k_offset`."""
-    pointers, exists = row_elements(at(kv.k_offset, 0, 0, head), mask, 4, spec.k.dim, spec.k.block_d)
+    rows = at(kv.k_offset, 0, 0, head) + channels.start
+    pointers, exists = row_elements(rows, mask, 4, channels.dim, channels.block_d)
     return tl.load(pointers, exists, 0)

@@ -14,6 +14,7 @@ from tileattn.device.common.spec import ConstSpec
 from tileattn.device.common.tiles import TileRange, any_row
 from tileattn.device.common.views import KVViews, QueryViews, at, load_rows, load_values
 from tileattn.device.triton.keys import load_kv
+from tileattn.device.triton.pieces import row_products
 
 # Up to here the rounding of an LSE moves the weights by less than fp16's own rounding does.
 LARGE_LSE = tl.constexpr(512.0)
@@ -51,7 +52,7 @@ def score_coordinates(seq: Sequence, rows: Rows, start: tl.tensor, spec: ConstSp
 
 @triton.jit
 def recompute_stats(
-    q: tl.tensor,
+    q: tl.tuple,
     d_out: tl.tensor,
     d_lse: tl.tensor,
     kv: KVViews,
@@ -72,7 +73,7 @@ def recompute_stats(
     for step in tl.range(tiles.first, tiles.end, num_stages=1, disable_licm=True):
         start = (step if order is None else tl.load(order + step)) * spec.block_n
         tile = load_kv(kv, (None, None), batch, seq, rows.kv_head, tiles, start, True, spec)
-        qk = tl.dot(q, tile.k[0].T, input_precision="ieee")
+        qk = row_products(q, tile.k)
         dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
         place = score_coordinates(seq, rows, start, spec)
         x = scores_and_derivative(qk, place, start, slope, scoring, True, spec)[0]

@@ -18,11 +18,11 @@ HEADS_PER_PROGRAM = 8
 WARP_ELEMENTS = 256  # 16 bytes per thread
 
 
-def at_slots(kv: KV, k: Tensor, v: Tensor, slots: Tensor) -> Launch:
+def at_slots(kv: KV, step: Step, slots: Tensor) -> Launch:
     """Return the launch of `append_kv`."""
-    layout = layout_of(kv, paged=True)
+    layout, k, v = layout_of(kv, paged=True), step.k, step.v
     new = NewTokens(view(k, True), view(v, True), slots.contiguous(), view(None), view(None))
-    spec = _spec(layout, 1, alignment(k, v, kv.k_cache, kv.v_cache), Step(k, v), gpu_of(k.device))
+    spec = _spec(layout, 1, alignment(kv.k_cache, kv.values), step, gpu_of(k.device))
     return _launch(
         len(k), (new, kv_views(kv, layout), None, IndexTensors(None, None, None, None), 1, len(k), 0, 0), spec
     )
@@ -44,7 +44,7 @@ def step_spec(problem: Problem, gpu: Gpu, args: Arguments, num_warps: int = 0) -
     """`num_warps` is that of a kernel that appends besides its own work."""
     step = args.operands.step
     assert step is not None
-    return _spec(problem.kv, problem.group, min(problem.align, alignment(step.k, step.v)), step, gpu, num_warps)
+    return _spec(problem.kv, problem.group, problem.align, step, gpu, num_warps)
 
 
 def before_attention(problem: Problem, gpu: Gpu, args: Arguments) -> Launch:
@@ -56,8 +56,10 @@ def before_attention(problem: Problem, gpu: Gpu, args: Arguments) -> Launch:
 
 def _spec(layout: KVLayout, group: int, align: int, step: Step, gpu: Gpu, num_warps: int = 0) -> AppendSpec:
     """No option of the attention enters it, so that one compilation serves them all."""
-    k, v = channels_of(layout, align, gpu)
-    heads = num_warps * WARP_ELEMENTS // k.block_d or min(power_of_two(layout.kv_heads), HEADS_PER_PROGRAM)
+    k, v = channels_of(layout, min(align, alignment(step.k, step.k if step.v is None else step.v)), gpu)
+    heads = min(power_of_two(layout.kv_heads), HEADS_PER_PROGRAM)
+    if num_warps:
+        heads = cdiv(num_warps * WARP_ELEMENTS, k.block_d)
     return AppendSpec(
         kv_heads=layout.kv_heads,
         group=group,
@@ -68,8 +70,10 @@ def _spec(layout: KVLayout, group: int, align: int, step: Step, gpu: Gpu, num_wa
         block_q=min(power_of_two(layout.kv_heads * group), 4 * heads),
         rotate=layout.rotate,
         page_size=static_page_size(layout),
+        latent=layout.latent,
         pairs=0 if step.cos is None else step.cos.shape[1],
         interleaved=step.interleaved,
+        rope_offset=step.offset,
     )
 
 

@@ -37,7 +37,9 @@ class Backward(Kernel[BackwardConfig]):
     work, config_type = "backward", BackwardConfig
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[BackwardConfig]:
-        block_m, block_n, dq_block_n, warps, stages = DEFAULTS[family(problem, gpu)][padded_dim(problem)]
+        block_m, block_n, dq_block_n, warps, stages = DEFAULTS[family(problem, gpu)].get(
+            padded_dim(problem), (16, 16, 16, 8, 1)
+        )
         block_n, dq_block_n = (width_that_fits(problem, gpu, block_m, width, stages) for width in (block_n, dq_block_n))
         tiles = {"block_m": block_m, "block_n": block_n, "dq_block_n": dq_block_n}
         return with_fallbacks(BackwardConfig(**tiles, num_warps=warps, num_stages=stages, tma=uses_tma(gpu)))
@@ -68,7 +70,7 @@ class Backward(Kernel[BackwardConfig]):
             return [*lists, choice.launch(function, grid_size(problem, held, config.block_m), values, **constants)]
 
         wgmma = gpu.arch == 90 and not problem.fp32 and config.block_m >= 64
-        keys, queries = operands.kv[:2], (operands.q, operands.gradients.d_out)
+        keys, queries = (operands.kv.k_cache, operands.kv.values), (operands.q, operands.gradients.d_out)
         return [
             *launch(dq_kernel, q_rows, keys, problem.k_size, config.dq_block_n),
             *launch(dkdv_kernel, problem.k_size, queries, q_rows, config.block_n, wgmma=wgmma),

@@ -41,10 +41,10 @@ class Decode(Kernel[DecodeConfig]):
     def defaults(self, problem: Problem, gpu: Gpu) -> list[DecodeConfig]:
         """Two buffers of up to 32 KiB of K and V for each program, and as many programs on an SM as then fit."""
         card, dim = family(problem, gpu), padded_dim(problem)
-        row_bytes = dim * (problem.kv.k_format.dtype.itemsize + problem.kv.v_format.dtype.itemsize)
+        row_bytes = problem.kv.k_format.row_bytes(dim) + problem.kv.v_format.row_bytes(dim)
         tallest = 16 if problem.fp32 else min(MAX_ROWS, 8192 // dim)
         block_m = _rows(problem, 16, tallest)
-        has_room = card == "hopper" or (card == "sm_100" and not problem.kv.k_format.quantised)  # for 64 x 64 scores
+        has_room = card == "hopper" or (card == "sm_100" and not problem.kv.quantised)  # for 64 x 64 scores
         widest = 32 if problem.fp32 else 128 if block_m < 64 else 64 if has_room else 32
         block_n = min(max((16 if card in ("small", "sm_120") else 32) * KIB // row_bytes, 16), widest)
         warps = 4
@@ -52,7 +52,7 @@ class Decode(Kernel[DecodeConfig]):
             block_n, warps = 64, 2
         shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
         shared_bytes += 2 * block_m * block_n * bytes_per_score(problem)
-        many_registers = block_m > 16 or dim == 256 or problem.fp32
+        many_registers = block_m > 16 or dim >= 256 or problem.fp32
         programs = min(2 if many_registers else 3, max((gpu.shared_bytes + KIB) // shared_bytes, 1))
         tiles = {"block_m": block_m, "block_n": block_n, "num_warps": warps, "num_stages": 5 if problem.paged else 3}
         return with_fallbacks(DecodeConfig(**tiles, programs_per_sm=programs * 4 // warps))
@@ -114,7 +114,7 @@ def _rows(problem: Problem, least: int, most: int) -> int:
 def _registers(problem: Problem, gpu: Gpu, config: DecodeConfig) -> int:
     """Even shares end together only if all the programs of an SM are on it at once."""
     registers = max(register_limit(config.num_warps * config.programs_per_sm), 64)
-    if gpu.arch == 90 and problem.kv.k_format.quantised and config.block_m == 32:
+    if gpu.arch == 90 and problem.kv.quantised and config.block_m == 32:
         return min(registers, 248)  # given all 255, ptxas schedules this loop more greedily and spills in it
     return registers
 

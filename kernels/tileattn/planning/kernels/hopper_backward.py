@@ -125,7 +125,7 @@ def _main_launches(
     descriptors = (
         describe(operands.q, config.block_n, spec.k.block_d),
         describe(operands.kv.k_cache, config.block_m, spec.k.block_d),
-        describe(operands.kv.v_cache, config.block_m, spec.v.block_d),
+        describe(operands.kv.values, config.block_m, spec.v.block_d),
         describe(gradients.d_out, config.block_n, spec.v.block_d),
         TensorDescriptor.from_tensor(stats.flatten(0, 2), [1, config.block_n], NVMMASharedLayout(0, 32, rank=2)),
         describe(dq_sum, config.block_n, spec.k.block_d),

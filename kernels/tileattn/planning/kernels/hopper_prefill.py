@@ -54,6 +54,10 @@ class HopperPrefill(Kernel[HopperPrefillConfig]):
     def why_unable(self, problem: Problem, gpu: Gpu) -> str | None:
         if reason := why_not_hopper(problem, gpu):
             return reason
+        if problem.kv.latent or problem.sparse:
+            return "it takes no latent cache and no list of slots"
+        if padded_dim(problem) > 256:
+            return "it needs head dims of at most 256"
         if problem.kv.page_size % 128 and problem.kv.page_size not in SMALL_PAGES:
             return "it needs pages of 16, 32 or 64 tokens, or of a multiple of 128"
         if problem.kv.left_padded:

@@ -35,16 +35,16 @@ DEFAULTS = {
     ("sm_120", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (32, 32, 4, 5)},
     ("sm_120", "8-bit"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (32, 32, 4, 5)},
 }
-FP32_DEFAULTS = {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 256: (16, 16, 4, 2)}
+FP32_DEFAULTS = {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 256: (16, 16, 4, 2), 512: (16, 16, 8, 1)}
 
 
 class Prefill(Kernel[PrefillConfig]):
     work, config_type = "prefill", PrefillConfig
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[PrefillConfig]:
-        storage = "8-bit" if problem.kv.k_format.quantised else "paged" if problem.paged else "dense"
+        storage = "8-bit" if problem.kv.quantised else "paged" if problem.paged else "dense"
         row = FP32_DEFAULTS if problem.fp32 else DEFAULTS[family(problem, gpu), storage]
-        block_m, block_n, warps, stages = row[padded_dim(problem)]
+        block_m, block_n, warps, stages = row.get(padded_dim(problem), (32, 16, 8, 3))
         # A batch-invariant call's tiles must not follow the batch.
         if block_m > 64 and not problem.batch_invariant and expected_rows(problem, 64, 128) == 64:
             block_m, warps = 64, 4
@@ -62,7 +62,7 @@ class Prefill(Kernel[PrefillConfig]):
     def launches(self, choice: Choice[PrefillConfig], args: Arguments) -> list[Launch]:
         problem, kv = choice.problem, args.operands.kv
         spec = dataclasses.replace(choice.spec, scores_ahead=choice.config.scores_ahead and not problem.paged)
-        tma = tile_descriptors(choice, spec, kv.k_cache, kv.v_cache)
+        tma = tile_descriptors(choice, spec, kv.k_cache, kv.values)
         programs = grid_size(problem, problem.q_size * problem.group, choice.config.block_m)
         section = 1 if problem.packed else l2_section(problem, choice.gpu, expected_keys(problem))
         scoring, lists = with_tile_lists(problem, spec, args)
