@@ -132,7 +132,7 @@ def test_running_out_of_device_memory_at_any_step_changes_nothing(device, monkey
                 assert state(pool) == state(start)
         operation(pool)
         assert contents(pool) == contents(expected)
-    assert failing_step > 0
+    assert failing_step > 0 or operation in (OPERATIONS["truncate"], OPERATIONS["free"])  # which allocate nothing
 
 
 def test_every_argument_is_documented():

@@ -1,14 +1,16 @@
 """Hands out the pages of every layer's cache to sequences, and keeps their block table on the device."""
 
+import bisect
 import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tileattn.api.cache import PagedKV
+from tileattn.api.page_ledger import PageLedger
 
 MAX_TABLE_ENTRIES = 2**28  # 1 GiB
 
@@ -39,7 +41,8 @@ class PagePool:
     """Allocates the pages of a paged KV cache to sequences, with prefix sharing and copy-on-write.
 
     A sequence is named by its row, 0 to max_seqs - 1. An empty sequence is a padding row. A call that raises an error
-    leaves every sequence as it was. Calls work both inside and outside `torch.inference_mode`.
+    leaves every sequence as it was. Calls work both inside and outside `torch.inference_mode`, and take time in
+    proportion to the tokens and pages that they change.
 
     Args:
         caches: One `PagedKV` for each layer, all with the same num_pages and page_size. A sequence holds the same
@@ -89,7 +92,7 @@ class PagePool:
             start, end = self._lengths[seq], self._lengths[seq] + count
             full_pages = start // size
             tail = self._pages[seq][full_pages:]  # the partly filled page, if there is one
-            if tail and self._holders[tail[0]] - copies_made[tail[0]] > 1:
+            if tail and self._ledger.holders[tail[0]] - copies_made[tail[0]] > 1:
                 shared, tail[0] = tail[0], next(free_pages)
                 copies.append((shared, tail[0]))
                 copies_made[shared] += 1
@@ -141,7 +144,8 @@ class PagePool:
         """
         if len(parents) != self.max_seqs:
             raise ValueError(f"parents must have one entry for each of {self.max_seqs} sequences, got {len(parents)}")
-        self._apply({seq: self._fork_of(row) for seq, row in enumerate(map(self._row, parents)) if row != seq})
+        moved = [(seq, parent) for seq, parent in enumerate(map(self._row, parents)) if parent != seq]
+        self._apply({seq: self._fork_of(parent, self._common_pages(seq, parent)) for seq, parent in moved})
 
     def usage(self) -> Usage:
         """Count the pages and tokens in the pool, on the host.
@@ -150,18 +154,22 @@ class PagePool:
             A named tuple of five integers: used_pages, free_pages, shared_pages (held by more than one sequence),
             tokens (summed over the sequences) and wasted_slots (slots of used pages that hold no token).
         """
-        filled: Counter[int] = Counter()
+        ledger = self._ledger
+        return Usage(len(ledger.holders), len(self._free), ledger.shared_pages, ledger.tokens, ledger.wasted_slots)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_ledger"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._ledger = PageLedger(self.page_size)
         for pages, length in zip(self._pages, self._lengths, strict=True):
-            for column, page in enumerate(pages):
-                filled[page] = max(filled[page], min(length - column * self.page_size, self.page_size))
-        shared = sum(holders > 1 for holders in self._holders.values())
-        wasted = len(filled) * self.page_size - filled.total()
-        return Usage(len(filled), len(self._free), shared, sum(self._lengths), wasted)
+            self._ledger.hold(pages, length)
 
     # Pickled pools hold the attributes that these two methods set, so their names must stay.
     def _make_pages(self, num_pages: int, page_size: int, device: torch.device) -> None:
         self.num_pages, self.page_size, self._device = num_pages, page_size, device
-        self._holders: Counter[int] = Counter()  # the reference count of each used page
+        self._ledger = PageLedger(page_size)
         self._free = list(reversed(range(num_pages)))  # a stack: pages are allocated from its end
 
     def _make_rows(self, max_seqs: int, max_seq_len: int) -> None:
@@ -199,28 +207,30 @@ class PagePool:
             self._pages[seq][-1] for seq, n in counts.items() if n and self._lengths[seq] % self.page_size
         )
         # A page's last holder keeps it, so it needs no copy.
-        return added + sum(min(count, self._holders[page] - 1) for page, count in writers.items())
+        return added + sum(min(count, self._ledger.holders[page] - 1) for page, count in writers.items())
 
-    def _fork_of(self, seq: int) -> _RowUpdate:
-        return _RowUpdate(0, self._pages[seq].copy(), self._lengths[seq])
+    def _common_pages(self, seq: int, other: int) -> int:
+        """Return how many pages two sequences share. Only forks share, so those pages come first in both."""
+        ours, theirs = self._pages[seq], self._pages[other]
+        return bisect.bisect(range(min(len(ours), len(theirs))), False, key=lambda i: ours[i] != theirs[i])
+
+    def _fork_of(self, seq: int, common_pages: int = 0) -> _RowUpdate:
+        return _RowUpdate(common_pages, self._pages[seq][common_pages:], self._lengths[seq])
 
     def _apply(self, updates: Mapping[int, _RowUpdate], allocated: int = 0) -> None:
         """Update the device's tables, which can fail, and only then the host's. `allocated` free pages become used."""
         self._write_tables(updates)
         del self._free[len(self._free) - allocated :]
-        for update in updates.values():  # before any release, which would free a page that only changes hands
-            self._holders.update(update.new_pages)
+        replaced = []
         for seq, update in updates.items():
-            self._release(self._pages[seq][update.kept_pages :])
-            self._pages[seq][update.kept_pages :] = update.new_pages
-            self._lengths[seq] = update.length
-
-    def _release(self, pages: list[int]) -> None:
-        for page in pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                self._free.append(page)
+            # The pages before this one are kept, and are full before and after.
+            first = min(update.kept_pages, min(self._lengths[seq], update.length) // self.page_size)
+            pages, unchanged_tokens = self._pages[seq], first * self.page_size
+            replaced.append((pages[first:], self._lengths[seq] - unchanged_tokens))
+            pages[update.kept_pages :], self._lengths[seq] = update.new_pages, update.length
+            self._ledger.hold(pages[first:], update.length - unchanged_tokens)
+        for pages, tokens in replaced:  # after all the holds, or a page that only changes hands would be freed
+            self._free += self._ledger.release(pages, tokens)
 
     # Inference mode may write to any tensor, but a tensor that was made in it may be written nowhere else.
     @torch.inference_mode()
@@ -240,6 +250,9 @@ class PagePool:
             for column, page in enumerate(update.new_pages, update.kept_pages)
         ]
         lengths = [(seq, update.length) for seq, update in updates.items()]
+        if not entries and len(lengths) == 1:  # as in `truncate`, which then uploads nothing
+            self.seq_lens[lengths[0][0]].fill_(lengths[0][1])
+            return
         # Everything is allocated before the first write, so running out of memory changes neither table.
         rows, columns, pages = upload(entries, self._device).view(-1, 3).unbind(1)
         seqs, new_lengths = upload(lengths, self._device).view(-1, 2).unbind(1)

@@ -1,13 +1,17 @@
 """A page pool that grows on demand, because `generate` tells a cache neither the batch size nor the final length."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tileattn import PagedKV
-from tileattn.api.pool import PagePool, paged_tensors
+from tileattn.api.pool import PagePool, _RowUpdate, paged_tensors, upload
 
 HEADROOM = 1.25  # the growth factor; doubling would waste the memory that an 8-bit cache saves
+SPARSE = 4  # A pool shrinks once it has this many times the pages that are in use.
 
 
 class GrowingPool(PagePool):
@@ -23,39 +27,76 @@ class GrowingPool(PagePool):
         self.caches.append(resized(like, self.num_pages))
         return len(self.caches) - 1
 
-    def grow(self, counts: Mapping[int, int]) -> torch.Tensor:
+    def grow(self, counts: Mapping[int, int]) -> Tensor:
         missing = self._pages_needed(counts) - len(self._free)
         if missing > 0:
             self._add_pages(max(missing, int(self.num_pages * (HEADROOM - 1))))
         longest = max(self._lengths[seq] + count for seq, count in counts.items())
         if longest > self.max_seq_len or missing > 0:
             self.max_seq_len = max(self.max_seq_len, int(longest * HEADROOM))
-            self.select(range(self.max_seqs))
+            self._remake_rows(range(self.max_seqs))
         return super().grow(counts)
 
     def select(self, parents: Sequence[int]) -> None:
         """Make sequence i a copy of sequence parents[i], as `reorder` does. The number of sequences may change."""
+        if len(parents) == self.max_seqs:
+            self.reorder(parents)
+        else:
+            self._remake_rows(parents)
+
+    def keep_last(self, tokens: int) -> None:
+        """Free the pages before each sequence's last `tokens` tokens. The sequence then starts at its next page."""
+        updates = {}
+        for seq, length in enumerate(self._lengths):
+            if (count := (length - tokens) // self.page_size) > 0:
+                updates[seq] = _RowUpdate(0, self._pages[seq][count:], length - count * self.page_size)
+        if updates:
+            self._apply(updates)
+            if self.num_pages > SPARSE * (len(self._ledger.holders) + self.max_seqs):
+                self._shrink()
+
+    def _remake_rows(self, parents: Sequence[int]) -> None:
         kept = [self._fork_of(self._row(seq)) for seq in parents]
-        before = self._pages
+        before = zip(self._pages, self._lengths, strict=True)
         self._make_rows(len(kept), self.max_seq_len)
         self._apply(dict(enumerate(kept)))
-        for pages in before:
-            self._release(pages)
+        for pages, length in before:
+            self._free += self._ledger.release(pages, length)
 
     def _add_pages(self, count: int) -> None:
         total = self.num_pages + count
-        for layer, cache in enumerate(self.caches):  # Only one layer at a time is in memory twice.
-            self.caches[layer] = larger = resized(cache, total)
-            for target, source in zip(paged_tensors(larger), paged_tensors(cache), strict=True):
-                target[: self.num_pages] = source[: self.num_pages]
+        self._reallocate(total, kept=slice(self.num_pages), count=self.num_pages)
         self._free[:0] = reversed(range(self.num_pages, total))
         self.num_pages = total
+
+    def _shrink(self) -> None:
+        """Move the used pages to the front of smaller caches, which gives the memory of a long prompt back."""
+        number = {page: index for index, page in enumerate(self._ledger.holders)}
+        rows = [
+            _RowUpdate(0, [number[page] for page in pages], length)
+            for pages, length in zip(self._pages, self._lengths, strict=True)
+        ]
+        total = len(number) + self.max_seqs
+        self._reallocate(total, kept=upload(list(number), self._device), count=len(number))
+        self._make_pages(total, self.page_size, self._device)
+        self._make_rows(self.max_seqs, max(self._lengths) + self.page_size)
+        self._apply(dict(enumerate(rows)), allocated=len(number))
+
+    def _reallocate(self, num_pages: int, kept: slice | Tensor, count: int) -> None:
+        """Replace each cache by one of `num_pages` pages, which starts with the `count` pages that `kept` selects."""
+        for layer, cache in enumerate(self.caches):  # Only one layer at a time is in memory twice.
+            self.caches[layer] = new = resized(cache, num_pages)
+            for target, source in zip(paged_tensors(new), paged_tensors(cache), strict=True):
+                target[:count] = source[kept if isinstance(kept, slice) else kept.to(cache.device)]
 
 
 def resized(cache: PagedKV, num_pages: int) -> PagedKV:
     """Return an empty cache of the same format with `num_pages` pages."""
-    shape = num_pages, cache.page_size, cache.kv_heads, cache.head_dim
-    empty = PagedKV.allocate(*shape, dtype=cache.dtype, device=cache.device)
-    fixed = cache.k_scale is not None and cache.k_scale.ndim < 3
-    k_scale, v_scale = (cache.k_scale, cache.v_scale) if fixed else (empty.k_scale, empty.v_scale)
-    return PagedKV(empty.k, empty.v, k_scale=k_scale, v_scale=v_scale, rotate=cache.rotate, k_offset=cache.k_offset)
+
+    def zeros_like(x: Tensor) -> Tensor:
+        """As in `PagedKV.allocate`, a head's tokens lie together in a page."""
+        return x.new_zeros(num_pages, cache.kv_heads, cache.page_size, *x.shape[3:]).transpose(1, 2)
+
+    paged: dict[str, Any] = {name: getattr(cache, name) for name in ("k", "v", "k_scale", "v_scale")}
+    paged = {name: zeros_like(x) for name, x in paged.items() if x is not None and x.shape[:3] == cache.k.shape[:3]}
+    return dataclasses.replace(cache, **paged)
