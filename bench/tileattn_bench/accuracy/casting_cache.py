@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileattn.hf.cache import PagedCache, PendingTokens
+from tileattn.hf.cache import PagedCache
+from tileattn.hf.layers import PendingTokens
 from tileattn.hf.mask import Mask
 from tileattn_bench.accuracy.formats import ComparedFormat
 

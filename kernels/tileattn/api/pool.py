@@ -264,7 +264,8 @@ class PagePool:
 def upload(values: Sequence[object] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy integers to the device. From pinned memory, the copy does not wait for the stream's earlier work."""
     host = torch.as_tensor(values, dtype=torch.int64, device="cpu")
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+    can_pin = device.type == "cuda" and not torch.compiler.is_compiling()  # Dynamo cannot trace pin_memory.
+    return (host.pin_memory() if can_pin else host).to(device, non_blocking=True)
 
 
 def paged_tensors(cache: PagedKV) -> list[torch.Tensor]:

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from tileattn import attention, varlen_attention
-from tileattn.hf.cache import PendingTokens
+from tileattn.api.numbers import NO_WINDOW
 from tileattn.hf.documents import traced_documents, with_documents
+from tileattn.hf.layers import PendingTokens
 from tileattn.hf.lazy_mask import LazyMask
 from tileattn.hf.mask import Mask
+from tileattn.hf.one_query import attend_one_query, is_decode_step
 from tileattn.hf.ready_made import mask_from_tensor
 from tileattn.hf.refusal import refuse
 
@@ -63,7 +65,7 @@ def attend(
     if key is not value and (isinstance(key, PendingTokens) or isinstance(value, PendingTokens)):
         refuse(PendingTokens.misuse)
     q = query.transpose(1, 2)
-    k_len = key.positions() if isinstance(key, PendingTokens) else key.shape[2]
+    k_len = key.shape[2]
     mask, bias = layer_mask(module, attention_mask, (len(q), q.shape[2], q.shape[1], k_len), q.device, kwargs)
     if position_bias is not None:
         position_bias = position_bias[..., : mask.k_len] if mask.k_len < k_len else position_bias
@@ -85,8 +87,11 @@ def attend(
     q, k, v = q.to(value.dtype), key.transpose(1, 2).to(value.dtype), value.transpose(1, 2)
     if mask.k_len < k_len:
         k, v = k[:, : mask.k_len], v[:, : mask.k_len]
+    if mask.pattern is not None and mask.window == NO_WINDOW and sinks is None and "dropout" not in options:
+        if is_decode_step(q, k, v, bias, s_aux):
+            return attend_one_query(q, k, v, mask, bias, options), None
     can_pack = mask.pattern is None and bias is None and sinks is None
-    if can_pack and mask.is_band and kwargs.get("cu_seq_lens_q") is not None:
+    if can_pack and mask.is_band and mask.whole is None and kwargs.get("cu_seq_lens_q") is not None:
         return attend_by_offsets(q, k, v, kwargs, options), None
     if torch.compiler.is_compiling() and mask.is_band and mask.q_len == mask.k_len and "cu_seq_lens_q" not in kwargs:
         tiles = traced_documents(mask, kwargs)
@@ -114,9 +119,9 @@ def layer_mask(
         return Mask(batch, q_len, k_len, device, causal, (reach, reach), takes_positions=causal), None
     if isinstance(given, LazyMask):
         mask = given.description
-        if given.made is None and given.shape == (batch, 1, q_len, k_len):
+        if not given.is_made and given.shape == (batch, 1, q_len, k_len):
             return mask, None
-        if given.made is None and mask.is_band and not mask.is_aligned:  # It hides nothing, whatever its shape.
+        if not given.is_made and mask.is_band and not mask.is_aligned:  # It hides nothing, whatever its shape.
             return Mask(batch, q_len, k_len, device, takes_positions=False), None
         given = given.make()
     return mask_from_tensor(given, module, scores), given if given.is_floating_point() else None
@@ -136,6 +141,7 @@ def attend_by_offsets(q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any], o
     return varlen_attention(*flat, *starts, *longest, **options).unflatten(0, q.shape[:2])
 
 
+@torch.compiler.disable
 def attend_unpadded(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
     queries, keys = mask.unpaddings
     starts = queries.cu_seqlens.to(q.device), keys.cu_seqlens.to(q.device)

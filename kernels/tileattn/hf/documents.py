@@ -47,6 +47,9 @@ def traced_documents(mask: Mask, kwargs: dict[str, Any]) -> TileMask | None:
 
 def with_documents(mask: Mask, kwargs: dict[str, Any]) -> Mask:
     """Add the documents of a layer's cu_seq_lens_q, or else of its position_ids."""
+    if mask.whole is not None:
+        whole = with_documents(mask.whole, kwargs)
+        return mask if whole is mask.whole else replace(whole, q_len=mask.q_len)
     boundaries = kwargs.get("cu_seq_lens_q")
     if boundaries is None:
         boundaries = positions_in(kwargs, mask)

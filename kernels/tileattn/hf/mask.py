@@ -32,6 +32,7 @@ class Mask:
     averaged: Tensor | None = None  # like `pattern` with one key: the queries whose output is the mean of all values
     takes_positions: bool = True  # whether a layer's position_ids may divide it into documents
     came_with_padding: bool = False  # whether there was a 2-d mask, even one of all ones
+    whole: "Mask | None" = None  # the mask of all the pass's queries, if this one has only the last of them
     summaries: dict[torch.device, TileMask] = field(default_factory=dict, init=False)
     packing: "tuple[Tensor, Mask | None] | None" = field(default=None, init=False)  # kept by `with_documents`
 
@@ -48,6 +49,11 @@ class Mask:
     @cached_property
     def is_token(self) -> Tensor:
         return torch.ones(self.batch, self.k_len, dtype=torch.bool) if self.keys is None else self.keys
+
+    @cached_property
+    def shown_keys(self) -> Tensor:
+        """`is_token` on the device."""
+        return upload(self.is_token, self.device).bool()
 
     @cached_property
     def documents(self) -> Tensor:
@@ -67,12 +73,18 @@ class Mask:
         q_lens = sequence[:, past:][queries].bincount(minlength=len(k_lens))
         return Unpadding.of(queries, self.device, q_lens), Unpadding.of(keys, self.device, k_lens)
 
-    @cached_property
+    @property
     def matrix(self) -> Tensor:
         """All but `causal` and `window` as one bool tensor with four axes, for a mask that is not a band."""
+        if self.pattern is not None and self.keys is None and self.starts is None:
+            return self.pattern  # Dynamo cannot trace a cached_property.
+        return self._combined
+
+    @cached_property
+    def _combined(self) -> Tensor:
         parts = [] if self.pattern is None else [self.pattern]
         if self.keys is not None:
-            parts.append(upload(self.keys, self.device).bool()[:, None, None])
+            parts.append(self.shown_keys[:, None, None])
         if self.starts is not None:
             parts.append(self.documents[:, None, -self.q_len :, None] == self.documents[:, None, None])
         return reduce(torch.logical_and, parts)

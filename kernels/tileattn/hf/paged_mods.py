@@ -1,7 +1,8 @@
-"""Masks and biases on a PagedCache, as mods. They are indexed by position with padding, and the cache holds none."""
+"""Masks and biases on a PagedCache, as mods. They are indexed by position with padding, and a cache may hold none."""
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,11 +31,18 @@ def biased(score, batch, head, query, key, args):  # type: ignore[no-untyped-def
     return score + element(args[8], args[9], args[10], args[11], args[12], batch, head, query, key, args).to(tl.float32)
 
 
-def mods_for(mask: Mask, bias: Tensor | None, positions: Tensor, heads: int) -> dict[str, Any]:
-    """Return the arguments of `paged_attention`. `positions` is (batch, k_len): that of each stored token, in order."""
+def mods_for(
+    mask: Mask, bias: Tensor | None, positions: Tensor, first_query: int, heads: int, holds_padding: bool = False
+) -> dict[str, Any]:
+    """Return the arguments of `paged_attention`. `positions` is (batch, length): each stored token's, in order."""
+    length, hides_padding = positions.shape[1], holds_padding and mask.keys is not None
     if bias is None and mask.pattern is None:
-        documents = mask.documents.to(positions.device).gather(1, positions)
-        return {"mask_mod": same_document, "mod_args": (documents, mask.k_len)}
+        documents = torch.zeros_like(positions)
+        if mask.starts is not None:
+            documents = mask.documents.to(positions.device).gather(1, positions)
+        if hides_padding:  # It is a document of its own.
+            documents.masked_fill_(~mask.shown_keys.to(positions.device).gather(1, positions), -1)
+        return {"mask_mod": same_document, "mod_args": (documents, length)}
     scores = mask.batch, heads, mask.q_len, mask.k_len
 
     def strided(name: str, matrix: Tensor) -> tuple[Any, ...]:
@@ -42,13 +50,13 @@ def mods_for(mask: Mask, bias: Tensor | None, positions: Tensor, heads: int) -> 
         matrix = matrix.detach().to(positions.device).expand(scores)
         return matrix, *matrix.stride()
 
-    hides = mask.pattern is not None or mask.starts is not None
+    hides = mask.pattern is not None or mask.starts is not None or hides_padding
     unused = (0,) * 5
     return {
         "mask_mod": shown if hides else None,
         "score_mod": None if bias is None else biased,
         "mod_args": (
-            positions, mask.k_len, mask.k_len - mask.q_len,
+            positions, length, first_query,
             *(strided("attention_mask", mask.matrix) if hides else unused),
             *(unused if bias is None else strided("position_bias", bias)),
         ),

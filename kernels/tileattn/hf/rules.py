@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from tileattn.hf.lazy_mask import LazyMask
+from tileattn.hf.lazy_mask import LazyMask, refuse_own_attention
 from tileattn.hf.mask import Mask
 
 PAIRS_AT_ONCE = 2**24  # of a query and a key, which bounds the memory that checking a rule takes
@@ -22,8 +22,37 @@ CROSS_ATTENDING = "is_encoder_decoder", "is_decoder", "add_cross_attention"
 READS_PADDING = "blt", "blt_local_encoder"
 
 
+def describe_mask(**arguments: Any) -> Tensor:
+    """Build a mask, as transformers' AttentionMaskInterface asks. The arguments are those of its `eager_mask`."""
+    if not stays_on_device(**arguments):
+        return lazy_mask(**arguments)
+    if not torch.compiler.is_compiling():
+        refuse_own_attention(arguments.get("config"))
+    return masking_utils.eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+
+
+def stays_on_device(
+    *,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    mask_function: Callable[..., Tensor] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    **unused: Any,
+) -> bool:
+    """Whether this is a decode step that may be compiled or captured. Its mask is then eager attention's one row."""
+    if q_length != 1:
+        return False
+    static_cache = isinstance(q_offset, Tensor)
+    static_window = not allow_is_causal_skip and kv_length <= (local_size or 0)  # which counts on the host
+    cross_attention = attention_mask is not None and mask_function is masking_utils.bidirectional_mask_function
+    return torch.compiler.is_compiling() or static_cache or static_window or cross_attention
+
+
 @torch.compiler.disable
-def describe_mask(
+def lazy_mask(
     *,
     batch_size: int,
     q_length: int,
@@ -41,7 +70,6 @@ def describe_mask(
     config: Any = None,
     **unused: Any,
 ) -> LazyMask:
-    """Describe a mask, as transformers' AttentionMaskInterface asks. The arguments are those of its `eager_mask`."""
     rule = Rule(mask_function, batch_size, q_length, kv_length, int(q_offset), kv_offset, use_vmap)
     mask = Mask(batch_size, q_length, kv_length, torch.device(device), came_with_padding=attention_mask is not None)
     if attention_mask is not None:

@@ -1,4 +1,4 @@
-"""The pages behind a PagedCache. transformers counts positions with padding included, but no padding is stored."""
+"""The pages of a PagedCache that grows. transformers counts positions with padding included, but none is stored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,28 +9,13 @@ import torch
 from torch import Tensor
 
 from tileattn import PagedKV, append_kv, paged_attention
-from tileattn.api.pool import upload
+from tileattn.api.pool import Usage, upload
 from tileattn.hf.mask import Mask
 from tileattn.hf.paged_mods import mods_for
 from tileattn.hf.pages import GrowingPool
+from tileattn.hf.refusal import refuse, refuse_crop
+from tileattn.hf.settings import CacheSettings
 from tileattn.hf.unpadding import Unpadding
-
-
-class CacheSettings(NamedTuple):
-    dtype: torch.dtype | None
-    page_size: int
-    scale: float | None
-    rotate: bool
-    k_offset: bool
-
-    def one_page(self, k: Tensor) -> PagedKV:
-        """Return a one-page cache in this format, for the layer whose first keys are `k`, (tokens, kv_heads, dim)."""
-        page = torch.zeros(1, self.page_size, *k.shape[1:], dtype=self.dtype or k.dtype, device=k.device)
-        scale = None
-        if page.itemsize == 1:
-            scale = torch.full(page.shape[:3] if self.scale is None else (1,), self.scale or 1.0, device=k.device)
-        offset = k.sum(0, dtype=torch.float32) / max(len(k), 1) if self.k_offset else None
-        return PagedKV(page, page, k_scale=scale, v_scale=scale, rotate=self.rotate, k_offset=offset)
 
 
 @dataclass
@@ -41,81 +26,155 @@ class ForwardPass:
     slots: Tensor
     unpadding: Unpadding | None  # None if no new token is padding
     is_token: Tensor
+    is_held: Tensor  # like `is_token`, and false too for the tokens that have been freed
+    within_window: bool = True  # whether every layer so far has looked no further back than the window
 
     @cached_property
     def positions(self) -> Tensor:
-        """(batch, positions) on the device: the position of each stored token, in order, and then the padding's."""
-        return upload((~self.is_token).argsort(dim=1, stable=True), self.slots.device)
+        """(batch, positions) on the device: the position of each token in the pages, in order, and then the others."""
+        return upload((~self.is_held).argsort(dim=1, stable=True), self.slots.device)
+
+
+class GrownKeys(NamedTuple):
+    """A layer's keys and values, with those of this pass."""
+
+    cache: PagedKV
+    store: "PageStore"
+    step: ForwardPass
+
+    @torch.compiler.disable
+    def attend(self, q: Tensor, mask: Mask, bias: Tensor | None, options: dict[str, Any]) -> Tensor:
+        """q is (batch, q_len, heads, dim), for the pass's positions or only the last of them."""
+        pool, step, device = self.store.pool, self.step, q.device
+        assert pool is not None
+        self.store.check_reach(mask, step)
+        tables = pool.block_table.to(device), pool.seq_lens.to(device)
+        length, unpadding = step.is_token.shape[1], step.unpadding
+        options = {**options, "max_seqlen_k": max(pool.lengths)}
+        if bias is not None or mask.pattern is not None or mask.starts is not None:
+            options |= mods_for(mask, bias, step.positions.to(device), length - q.shape[1], heads=q.shape[2])
+        if unpadding is None:
+            return paged_attention(q, self.cache, *tables, **options)
+        if q.shape[1] < length - step.start:
+            unpadding = Unpadding.of(step.is_token[:, -q.shape[1] :], device)
+        options |= {"cu_seqlens_q": unpadding.cu_seqlens.to(device), "max_seqlen_q": unpadding.max_seqlen}
+        return unpadding.unpack(paged_attention(unpadding.pack(q), self.cache, *tables, **options), like=q)
 
 
 class PageStore:
-    def __init__(self, settings: CacheSettings, layers: int) -> None:
-        self.settings = settings
+    """The pages of all the layers that have one window, or none. They share a block table."""
+
+    # These are class attributes for the sake of pickles that lack them.
+    window: int | None = None  # in tokens, with the query's own
+    record_past = False  # whether pages that leave the window stay until the next `crop`, which may need them
+
+    def __init__(self, settings: CacheSettings, layers: int, window: int | None) -> None:
+        self.settings, self.window = settings, window
         self.positions_stored = [0] * layers  # by layer, padding included
+        self.reset()
+
+    def reset(self) -> None:
+        self.positions_stored = [0] * len(self.positions_stored)
         self.cache_index: dict[int, int] = {}  # from a layer to its index in pool.caches
         self.pool: GrowingPool | None = None
         self.is_token = torch.ones(0, 0, dtype=torch.bool)  # (batch, positions) on the host, false for padding
         self.step: ForwardPass | None = None
+        self.record_past = False
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
-        """Store k and v, (batch, q_len, kv_heads, dim), then attend with q, (batch, q_len, heads, dim)."""
-        stored = self.settings.dtype or v.dtype
-        compute, result = v.dtype if stored.itemsize == 1 else stored, v.dtype
-        q, k, v = q.to(compute), k.detach().to(compute), v.detach().to(compute)
+    @property
+    def batch(self) -> int:
+        return len(self.is_token)
+
+    @torch.compiler.disable
+    def append(self, layer: int, k: Tensor, v: Tensor, mask: Mask) -> GrownKeys:
+        """Store k and v, (batch, q_len, kv_heads, dim)."""
         if self.positions_stored[layer] == self.is_token.shape[1]:
             self._begin_step(k, mask)
         if self.step is None or self.positions_stored[layer] != self.step.start:
             raise ValueError(f"layer {layer} of this PagedCache missed a forward pass, as after an error; reset() it")
         assert self.pool is not None
-        unpadding, device = self.step.unpadding, q.device
+        unpadding = self.step.unpadding
         k, v = (unpadding.pack(x) if unpadding else x.flatten(0, 1) for x in (k, v))
         if layer not in self.cache_index:
-            self.cache_index[layer] = self.pool.add_layer(like=self.settings.one_page(k))
+            self.cache_index[layer] = self.pool.add_layer(like=self.settings.one_page(k, v))
         cache = self.pool.caches[self.cache_index[layer]]
-        append_kv(cache, k, v, self.step.slots.to(device))
+        append_kv(cache, k, v, self.step.slots.to(k.device))
         self.positions_stored[layer] = self.is_token.shape[1]
+        return GrownKeys(cache, self, self.step)
 
-        tables = self.pool.block_table.to(device), self.pool.seq_lens.to(device)
-        options = {**options, "max_seqlen_k": self.is_token.shape[1]}
-        bias = options.pop("bias", None)
-        if bias is not None or mask.pattern is not None or mask.starts is not None:
-            options |= mods_for(mask, bias, self.step.positions.to(device), heads=q.shape[2])
-        if unpadding is None:
-            return paged_attention(q, cache, *tables, **options).to(result)
-        options |= {"cu_seqlens_q": unpadding.cu_seqlens.to(device), "max_seqlen_q": unpadding.max_seqlen}
-        return unpadding.unpack(paged_attention(unpadding.pack(q), cache, *tables, **options), like=q).to(result)
+    def usage(self) -> Usage:
+        return self.pool.usage() if self.pool else Usage(0, 0, 0, 0, 0)
 
     def select(self, rows: Sequence[int]) -> None:
         if self.pool is not None:
             self.pool.select(rows)
             self.is_token = self.is_token[list(rows)]
 
-    def crop(self, positions: int) -> None:
-        """Keep only the first `positions` positions of each sequence."""
-        if self.pool is not None and positions < self.is_token.shape[1]:
-            self.is_token, self.step = self.is_token[:, :positions], None
+    def check_crop(self, count: int) -> None:
+        if self.window is not None and 0 < count < self.is_token.shape[1]:
+            freed, kept = self._freed(), self.is_token[:, :-count].sum(1)
+            if ((freed > 0) & (kept > 0) & (kept - freed < self.window - 1)).any():
+                refuse_crop(count, "call activate_past_recording() before the tokens are stored")
+
+    def crop(self, count: int) -> None:
+        """Drop the last `count` positions of each sequence."""
+        if self.pool is None:
+            return
+        if count:
+            positions = max(0, self.is_token.shape[1] - count)
+            removed = self.is_token[:, positions:].sum(1).tolist()
+            for row, length in enumerate(self.pool.lengths):
+                self.pool.truncate(row, max(0, length - removed[row]))
+            self.is_token = self.is_token[:, :positions]
             self.positions_stored = [min(positions_stored, positions) for positions_stored in self.positions_stored]
-            for row, length in enumerate(self.is_token.sum(1).tolist()):
-                self.pool.truncate(row, length)
+        if self.record_past:
+            self._free_old_pages()
+        if count:
+            self.step = None
+
+    def check_reach(self, mask: Mask, step: ForwardPass) -> None:
+        """Refuse a mask that shows a freed key. A layer that looks past the window stops the freeing."""
+        if self.window is None or self._within_window(mask):
+            return
+        step.within_window = False
+        freed = step.is_token & ~step.is_held
+        if freed.any() and (mask.pattern is None or shows_any(mask.pattern, freed)):
+            refuse(f"a mask that shows keys which have left this PagedCache's sliding window of {self.window}")
 
     def _begin_step(self, k: Tensor, mask: Mask) -> None:
         batch, start = len(k), self.is_token.shape[1]
         is_token = mask.is_token
         if self.pool is None:
             self.pool = GrowingPool(batch, self.settings.page_size, k.device)
-        elif batch != len(self.is_token):
-            raise ValueError(f"this PagedCache holds {len(self.is_token)} sequences, got a batch of {batch}")
-        elif mask.keys is None and mask.pattern is not None and self._hides_padding(mask.pattern):
+        elif batch != self.batch:
+            raise ValueError(f"this PagedCache holds {self.batch} sequences, got a batch of {batch}")
+        elif mask.keys is None and mask.pattern is not None and not shows_any(mask.pattern, ~self.is_token):
             is_token = torch.cat([self.is_token, is_token[:, start:]], 1)
         elif not torch.equal(is_token[:, :start], self.is_token):
             raise ValueError("attention_mask must repeat the padding of the tokens that this PagedCache holds")
+        if not self.record_past and self._within_window(mask):
+            self._free_old_pages()
         new = is_token[:, start:]
         unpadding = None if new.all() else Unpadding.of(new, k.device)
-        self.step = ForwardPass(start, self.pool.grow(dict(enumerate(new.sum(1).tolist()))), unpadding, is_token)
+        slots = self.pool.grow(dict(enumerate(new.sum(1).tolist())))
         self.is_token = is_token
+        is_held = is_token if self.window is None else is_token & (is_token.cumsum(1) > self._freed()[:, None])
+        self.step = ForwardPass(start, slots, unpadding, is_token, is_held)
 
-    def _hides_padding(self, pattern: Tensor) -> bool:
-        """Whether no query sees the earlier padding, which was not stored."""
-        if self.is_token.all():
-            return True
-        return not (pattern.flatten(1, 2).any(1)[:, : self.is_token.shape[1]].cpu() & ~self.is_token).any()
+    def _within_window(self, mask: Mask) -> bool:
+        return self.window is not None and 0 <= mask.window[0] < self.window
+
+    def _free_old_pages(self) -> None:
+        """Keep what the next query sees. It is done only between passes, so the last pass can always be cropped."""
+        if self.pool and self.window and self.step and self.step.within_window:
+            self.pool.keep_last(self.window - 1)
+
+    def _freed(self) -> Tensor:
+        """Return (batch,): how many of each sequence's first tokens have been freed."""
+        assert self.pool is not None
+        return self.is_token.sum(1) - torch.tensor(self.pool.lengths)
+
+
+def shows_any(pattern: Tensor, keys: Tensor) -> bool:
+    """Whether any query sees one of these keys, which are (batch, up to k_len) on the host."""
+    return bool(keys.any() and (pattern.flatten(1, 2).any(1)[:, : keys.shape[1]].cpu() & keys).any())

@@ -14,7 +14,7 @@ from tileattn_ref.tolerance import relative_error
 
 def test_generation_on_a_padded_batch_stores_no_padding(pair, family, batch):
     eager, ours = pair(family)
-    cache = PagedCache(ours.config, page_size=4)
+    cache = PagedCache(ours.config, page_size=8)
     assert_same_generation(generate(ours, cache, **batch), generate(eager, **batch))
     assert cache.get_seq_length() == 9 and cache.usage().tokens == 9 + 7
 
@@ -84,7 +84,7 @@ def test_int8_default_takes_its_offset_from_the_first_real_tokens_and_keeps_it(p
     cache, plain = PagedCache(ours.config, dtype=torch.int8, page_size=1), transformers.DynamicCache()
     generate(ours, cache, **batch)
     generate(eager, plain, tokens=1, **batch)
-    first = cache._store.pool.caches[0]
+    first = cache.layers[0].store.pool.caches[0]
     assert first.dtype == torch.int8 and first.rotate and first.k_scale.ndim == 3
     assert_same(first.k_offset, plain.layers[0].keys.transpose(1, 2)[batch["attention_mask"] == 1].mean(0))
 

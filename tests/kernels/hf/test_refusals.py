@@ -46,9 +46,7 @@ def test_a_model_with_attention_of_its_own(batch, device):
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("t5", "is_encoder_decoder"),
         ("deepseek_v3", "kv_lora_rank"),
-        ("gemma3n_text", "share K and V"),
         ("qwen3_next", "linear_attention"),
         ("moshi", "whose cache applies its sliding window"),
     ],
@@ -60,7 +58,15 @@ def test_models_that_cannot_use_pages(family, message):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"dtype": torch.uint8}, {"dtype": "int8"}, {"page_size": 0}, {"scale": 1.0}, {"k_offset": torch.zeros(2, 16)}],
+    [
+        {"dtype": torch.uint8},
+        {"dtype": "int8"},
+        {"page_size": 0},
+        {"max_cache_len": 0},
+        {"max_cache_len": 8.0},
+        {"scale": 1.0},
+        {"k_offset": torch.zeros(2, 16)},
+    ],
 )
 def test_cache_arguments(arguments):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(arguments))} must be"):
