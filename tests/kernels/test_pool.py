@@ -2,6 +2,7 @@ import copy
 import inspect
 import itertools
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -39,21 +40,32 @@ def test_tables_change_in_place(device):
     assert lengths.tolist() == [6, 9, 0] and table[1, :3].tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float8_e4m3fn], ids=str)
-def test_a_fork_shares_pages_until_one_side_writes(device, dtype):
-    pool = make_pool(device, dtype=dtype)
-    q, k, v = torch.randn(3, 7, 2, 16, dtype=torch.float16, device=device)
+CACHES = {
+    **{name: partial(PagedKV.allocate, 6, 4, 1, 32, dtype=name) for name in ("fp16", "int8", "fp8", "int4")},
+    "narrow int4 V": partial(PagedKV.allocate, 6, 4, 1, 32, dtype="fp16", v_dtype="int4", v_dim=16),
+    "latent": partial(PagedKV.allocate_latent, 6, 4, 32, 16, dtype="int8"),
+}
+
+
+@pytest.mark.parametrize("allocate", CACHES.values(), ids=CACHES)
+def test_a_fork_shares_pages_until_one_side_writes(device, allocate):
+    pool = PagePool([allocate(device=device) for _ in range(2)], max_seqs=3, max_seq_len=20)
+    q, k, v = torch.randn(3, 7, 1, 32, dtype=torch.float16, device=device)
+
+    def append(cache, tokens, slots):
+        append_kv(cache, k[tokens], None if cache.is_latent else v[tokens, :, : cache.v_dim], slots)
+
     slots = pool.grow({0: 6})
     for cache in pool.caches:
-        append_kv(cache, k[:6], v[:6], slots)
+        append(cache, slice(6), slots)
     pool.fork(0, 1)
     assert pool.usage() == Usage(used_pages=2, free_pages=4, shared_pages=2, tokens=12, wasted_slots=2)
 
     slots = pool.grow({0: 1, 1: 1})
     assert pool.usage() == Usage(used_pages=3, free_pages=3, shared_pages=1, tokens=14, wasted_slots=2)
     for cache in pool.caches:
-        append_kv(cache, k[[6, 6]], v[[6, 6]], slots)
-        out = paged_attention(q[[6, 6, 6], None], cache, pool.block_table, pool.seq_lens)
+        append(cache, [6, 6], slots)
+        out = paged_attention(q[[6, 6, 6], None], cache, pool.block_table, pool.seq_lens, scale=0.2)
         assert out[0].any() and torch.equal(out[0], out[1]) and not out[2].any()
 
 

@@ -33,6 +33,22 @@ def generate(model, cache=None, tokens=3, **inputs):
     return model.generate(**inputs, **settings, **with_cache(model, cache), max_new_tokens=tokens)
 
 
+def in_parts(model, cache, inputs, sizes):
+    """Return the logits of the inputs' next positions, fed in passes of these sizes."""
+    results = []
+    for size in sizes:
+        end = int(cache.get_seq_length()) + size
+        tokens, mask = inputs["input_ids"][:, end - size : end], inputs["attention_mask"][:, :end]
+        results.append(logits(model, cache, input_ids=tokens, attention_mask=mask))
+    return torch.cat(results, 1)
+
+
+def training_step(model, **inputs):
+    loss = model(**inputs).loss
+    names, weights = zip(*model.named_parameters(), strict=True)
+    return {"loss": loss, **dict(zip(names, torch.autograd.grad(loss, weights, materialize_grads=True), strict=True))}
+
+
 def assert_same(actual, expected):
     """Both sides are fp32, and differ only in the order of their sums."""
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

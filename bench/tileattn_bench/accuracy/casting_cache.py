@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tileattn.hf.cache import PagedCache
-from tileattn.hf.layers import PendingTokens
 from tileattn.hf.mask import Mask
+from tileattn.hf.pending import PendingTokens
 from tileattn_bench.accuracy.formats import ComparedFormat
 
 
@@ -30,5 +30,7 @@ class CastingCache(PagedCache):
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         new, _ = super().update(keys.to(self.kernel_dtype), values.to(self.kernel_dtype), *args, **kwargs)
+        if not isinstance(new, PendingTokens):
+            raise ValueError("the cache formats cannot be compared on a model with latent attention")
         cast = CastTokens(**vars(new))
         return cast, cast

@@ -269,10 +269,13 @@ def upload(values: Sequence[object] | torch.Tensor, device: torch.device) -> tor
 
 
 def paged_tensors(cache: PagedKV) -> list[torch.Tensor]:
-    """Return the cache's tensors whose first axis is the page. 8-bit K and V come as uint8, which torch can index."""
-    per_token = cache.k.shape[:3]
-    scales = [scale for scale in (cache.k_scale, cache.v_scale) if scale is not None and scale.shape == per_token]
-    return [tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor for tensor in (cache.k, cache.v)] + scales
+    """Return the cache's tensors whose first axis is the page. 8-bit K and V come as uint8, which torch can index.
+
+    A latent cache's V and its scale are left out, since they are K's.
+    """
+    kv = cache._kv
+    tensors = [x for x in (kv.k_cache, kv.v_cache, kv.k_token_scales, kv.v_token_scales) if x is not None]
+    return [x.view(torch.uint8) if x.itemsize == 1 else x for x in tensors]
 
 
 def _checked_int(name: str, value: int, low: int, high: int | None) -> int:

@@ -1,6 +1,6 @@
 """The function that a model's attention layers call."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,10 +8,11 @@ from torch import Tensor
 from tileattn import attention, varlen_attention
 from tileattn.api.numbers import NO_WINDOW
 from tileattn.hf.documents import traced_documents, with_documents
-from tileattn.hf.layers import PendingTokens
+from tileattn.hf.latent import attend_to_latents, take
 from tileattn.hf.lazy_mask import LazyMask
 from tileattn.hf.mask import Mask
 from tileattn.hf.one_query import attend_one_query, is_decode_step
+from tileattn.hf.pending import PendingTokens
 from tileattn.hf.ready_made import mask_from_tensor
 from tileattn.hf.refusal import refuse
 
@@ -59,13 +60,14 @@ def attend(
     Returns:
         The output, (batch, q_len, heads, v_dim), and None in place of the attention weights.
     """
+    latents = take() if hasattr(module, "kv_b_proj") else None
     for name, feature in REFUSED_ARGUMENTS.items():
         if isinstance(kwargs.get(name), Tensor) or kwargs.get(name):
             refuse(f"{feature} ({name})")
     if key is not value and (isinstance(key, PendingTokens) or isinstance(value, PendingTokens)):
         refuse(PendingTokens.misuse)
     q = query.transpose(1, 2)
-    k_len = key.shape[2]
+    k_len = key.shape[2] if latents is None else latents.shape[2]
     mask, bias = layer_mask(module, attention_mask, (len(q), q.shape[2], q.shape[1], k_len), q.device, kwargs)
     if position_bias is not None:
         position_bias = position_bias[..., : mask.k_len] if mask.k_len < k_len else position_bias
@@ -77,13 +79,18 @@ def attend(
     if dropout and getattr(module, "training", True):
         options["dropout"] = dropout
 
-    if isinstance(key, PendingTokens):
+    if latents is not None and mask.k_len == mask.q_len:  # A first prompt costs less with the model's own K and V.
+        latents.store(mask)
+    elif latents is not None or isinstance(key, PendingTokens):
         if "dropout" in options or sinks is not None:
             refuse("a PagedCache with dropout, or with a sink for each query")
-        return key.store_and_attend(q, with_documents(mask, kwargs), options | {"bias": bias}), None
+        mask, options = with_documents(mask, kwargs), options | {"bias": bias}
+        if latents is not None:
+            return attend_to_latents(module, q, latents, mask, options), None
+        return cast(PendingTokens, key).store_and_attend(q, mask, options), None
 
     # A rotary embedding or a norm can leave q and k in a wider dtype than v.
-    assert isinstance(value, Tensor)
+    assert isinstance(key, Tensor) and isinstance(value, Tensor)
     q, k, v = q.to(value.dtype), key.transpose(1, 2).to(value.dtype), value.transpose(1, 2)
     if mask.k_len < k_len:
         k, v = k[:, : mask.k_len], v[:, : mask.k_len]

@@ -1,6 +1,5 @@
 """A transformers cache whose K and V lie in pages that the kernels read."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,12 +9,10 @@ from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 from tileattn.api.pool import Usage
 from tileattn.hf.fixed import FixedStore
 from tileattn.hf.layers import FixedLayer, PagedLayer
-from tileattn.hf.layout import layer_windows
-from tileattn.hf.settings import CacheSettings
+from tileattn.hf.layout import latent_dims, layer_windows
+from tileattn.hf.settings import checked_settings
 from tileattn.hf.store import PageStore
 from tileattn.problem import MAX_TOKENS
-
-DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16, torch.float32)
 
 
 class PagedCache(Cache):
@@ -25,51 +22,46 @@ class PagedCache(Cache):
 
     Args:
         config: The model's config.
-        dtype: The dtype of the stored K and V: int8, float8_e4m3fn, float8_e5m2, bfloat16, float16 or float32. The
-            default is the model's.
+        dtype: The type of the stored K and V, as `PagedKV.allocate` takes it: "int4", "int8", "fp8", "e5m2", "bf16",
+            "fp16", "fp32", or a torch dtype. The default is the model's.
+        v_dtype: The type of V, if it is not `dtype`.
         page_size: Tokens per page.
         max_cache_len: The most positions that a sequence may have, padding included. With it the cache is allocated
             once, and a decode step can be compiled and captured. By default the cache grows as needed.
-        scale: One fixed scale for all of an 8-bit cache. By default each token and head has its own.
-        rotate: Whether to store K and V Hadamard-rotated. The default is True for an 8-bit cache.
+        scale: One fixed scale for all that is stored in 8 bits. By default each token and head has its own.
+        rotate: Whether to store K and V Hadamard-rotated. The default is True if either is quantised.
         k_offset: Whether to subtract each layer's mean key before storing K. The mean is over the first prompt, padding
-            excluded, and stays fixed until `reset`. The default is True for an 8-bit cache, except in an
+            excluded, and stays fixed until `reset`. The default is True for a quantised K, except in an
             encoder-decoder model, whose prompt is too short to have a mean.
+
+    A model with latent attention stores its latent alone, in 8 bits or more, with no rotation and no K offset.
     """
 
     def __init__(
         self,
         config: Any,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
         *,
+        v_dtype: torch.dtype | str | None = None,
         page_size: int = 16,
         max_cache_len: int | None = None,
         scale: float | None = None,
         rotate: bool | None = None,
         k_offset: bool | None = None,
     ) -> None:
-        if dtype is not None and dtype not in DTYPES:
-            raise TypeError(f"dtype must be None or one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
-        if not isinstance(page_size, int) or not 1 <= page_size <= 2**16:
-            raise ValueError(f"page_size must be an integer from 1 to 65536, got {page_size!r}")
         if max_cache_len is not None and not (type(max_cache_len) is int and 1 <= max_cache_len <= MAX_TOKENS):
             raise ValueError(f"max_cache_len must be None or an integer from 1 to 2**30, got {max_cache_len!r}")
-        quantised = dtype is not None and dtype.itemsize == 1
-        if scale is not None and not (quantised and 0 < scale < math.inf):
-            raise ValueError(f"scale must be a positive number, with an 8-bit dtype, got {scale!r} with {dtype}")
-        for name, switch in {"rotate": rotate, "k_offset": k_offset}.items():
-            if not isinstance(switch, bool | None):
-                raise TypeError(f"{name} must be True, False or None, got {type(switch).__name__}")
-        rotate = quantised if rotate is None else rotate
-        k_offset = quantised and not config.is_encoder_decoder if k_offset is None else k_offset
-        settings, windows = CacheSettings(dtype, page_size, scale, rotate, k_offset), layer_windows(config)
+        windows, has_encoder = layer_windows(config), config.is_encoder_decoder
+        settings = checked_settings(
+            dtype, v_dtype, page_size, scale, rotate, k_offset, latent_dims(config), has_encoder
+        )
         if max_cache_len is None:
             stores = {window: PageStore(settings, len(windows), window) for window in set(windows)}
             layers = [PagedLayer(stores[window], index) for index, window in enumerate(windows)]
         else:
             layers = [FixedLayer(FixedStore(settings, max_cache_len, w), index) for index, w in enumerate(windows)]
         super().__init__(layers=layers)
-        if config.is_encoder_decoder and type(self) is PagedCache:
+        if has_encoder and type(self) is PagedCache:
             self.__class__ = PagedEncoderDecoderCache  # Such a model goes by the class of its cache.
             self.reset()
 

@@ -79,8 +79,8 @@ class FixedStore:
     def length(self) -> Tensor | int:
         return self.seq_lens[0].clone() if self.batch else 0
 
-    def append(self, k: Tensor, v: Tensor, mask: Mask) -> StepKeys | PromptKeys:
-        """Store k and v, (batch, q_len, kv_heads, dim)."""
+    def append(self, k: Tensor, v: Tensor | None, mask: Mask) -> StepKeys | PromptKeys:
+        """Store k and v, (batch, q_len, kv_heads, dim). v is None for a latent."""
         if self.batch and len(k) != self.batch:
             raise ValueError(f"this PagedCache holds {self.batch} sequences, got a batch of {len(k)}")
         if not self.batch or k.shape[1] > 1:
@@ -89,7 +89,7 @@ class FixedStore:
         fits = position < self.capacity
         torch._assert_async(fits, f"this PagedCache is full: its max_cache_len is {self.capacity}")
         slots = self._slots(self.block_table, position.clamp(max=self.capacity - 1))
-        append_kv(self.cache, k[:, 0], v[:, 0], torch.where(fits, slots, -1))
+        append_kv(self.cache, k[:, 0], None if v is None else v[:, 0], torch.where(fits, slots, -1))
         self.seq_lens += 1
         return StepKeys(self.cache, self.block_table, self.seq_lens, self.window)
 
@@ -125,7 +125,7 @@ class FixedStore:
             self.seq_lens.sub_(count).clamp_(min=0)
 
     @torch.compiler.disable
-    def _append_prompt(self, k: Tensor, v: Tensor, mask: Mask) -> PromptKeys:
+    def _append_prompt(self, k: Tensor, v: Tensor | None, mask: Mask) -> PromptKeys:
         start = int(self.length())
         end = start + k.shape[1]
         if end > self.capacity:
@@ -135,8 +135,8 @@ class FixedStore:
         keys = PromptKeys(self.cache, self.block_table, 0, end)
         if self.window is not None and end > self.window:
             keys = self._unrolled(max(0, start - self.window + 1), start, end)
-            self._write(keys.cache, keys.block_table, k, v, end - keys.first)
-        self._write(self.cache, self.block_table, k[:, -self.room :], v[:, -self.room :], end)
+            self._write(keys.cache, keys.block_table, k, v, end - keys.first, most=end)
+        self._write(self.cache, self.block_table, k, v, end, most=self.room)
         self.seq_lens.fill_(end)
         return keys
 
@@ -150,9 +150,10 @@ class FixedStore:
             target[to // size, to % size] = source[of // size, of % size]
         return PromptKeys(cache, table, first, end)
 
-    def _write(self, cache: PagedKV, table: Tensor, k: Tensor, v: Tensor, end: int) -> None:
-        slots = self._slots(table, torch.arange(end - k.shape[1], end, device=k.device))
-        append_kv(cache, k.flatten(0, 1), v.flatten(0, 1), slots)
+    def _write(self, cache: PagedKV, table: Tensor, k: Tensor, v: Tensor | None, end: int, most: int) -> None:
+        """Store the last `most` tokens, so that they end at position `end`."""
+        slots = self._slots(table, torch.arange(end - min(most, k.shape[1]), end, device=k.device))
+        append_kv(cache, k[:, -most:].flatten(0, 1), None if v is None else v[:, -most:].flatten(0, 1), slots)
 
     def _slots(self, table: Tensor, positions: Tensor) -> Tensor:
         """Return (batch * positions,)."""
@@ -160,11 +161,11 @@ class FixedStore:
         return (table[:, positions // size] * size + positions % size).flatten()
 
     @torch.inference_mode(False)  # A tensor that is made in inference mode may be written nowhere else.
-    def _start(self, k: Tensor, v: Tensor, is_token: Tensor) -> None:
+    def _start(self, k: Tensor, v: Tensor | None, is_token: Tensor) -> None:
         real = k[is_token.to(k.device)] if self.settings.k_offset else k[0]
-        layout = k.shape[2:], v.shape[3], k.dtype, k.device
+        layout = k.shape[2:], k.dtype, k.device
         if layout != self._layout or len(k) != len(self.seq_lens):
-            self._allocate(self.settings.one_page(real, v[0]), len(k))
+            self._allocate(self.settings.one_page(real, None if v is None else v[0]), len(k))
         elif self.cache.k_offset is not None:
             self.cache.k_offset.copy_(mean_key(real))
         self._layout, self.batch = layout, len(k)

@@ -1,49 +1,14 @@
-"""The layers of a PagedCache, as transformers sees them, and what they hand to the attention call."""
+"""The layers of a PagedCache, as transformers sees them."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
+from tileattn.hf.latent import hand_over
 from tileattn.hf.mask import Mask
-from tileattn.hf.refusal import TensorStandIn
-
-
-class StoredKeys(Protocol):
-    def attend(self, q: Tensor, mask: Mask, bias: Tensor | None, options: dict[str, Any]) -> Tensor: ...
-
-
-@dataclass
-class PendingTokens(TensorStandIn):
-    """What a layer's `update` returns in place of the keys and the values.
-
-    Storing the tokens is deferred to the attention call, because only that call knows which of them are padding. Layers
-    that share K and V are handed the same object, and find the tokens stored.
-    """
-
-    misuse = 'a PagedCache without attn_implementation="tileattn", or in a model that works on its cached K and V'
-
-    layer: "PagedLayer"
-    key: Tensor  # (batch, kv_heads, new positions, dim)
-    value: Tensor
-    shape: tuple[int, ...]  # that of all the layer's keys, with padding and with these
-    stored: StoredKeys | None = None
-
-    def to(self, device: torch.device, non_blocking: bool = False) -> "PendingTokens":
-        """A layer that shares these keys asks for them on its own device. Its queries come to them instead."""
-        return self
-
-    def store_and_attend(self, q: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
-        """q is (batch, q_len, heads, dim), and `options` holds arguments of `attention`."""
-        device, dtype = self.value.device, self.layer.store.settings.compute_dtype(self.value.dtype)
-        if self.stored is None:
-            k, v = (x.detach().transpose(1, 2).to(dtype) for x in (self.key, self.value))
-            self.stored = self.layer.append(k, v, mask)
-        options = dict(options)
-        bias = options.pop("bias", None)
-        return self.stored.attend(q.to(device, dtype), mask, bias, options).to(q.device, self.value.dtype)
+from tileattn.hf.pending import PendingTokens, StoredKeys
 
 
 class PagedLayer(CacheLayerMixin):
@@ -62,10 +27,14 @@ class PagedLayer(CacheLayerMixin):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         batch, kv_heads, q_len, dim = key_states.shape
-        new = PendingTokens(self, key_states, value_states, (batch, kv_heads, self.k_len(q_len), dim))
+        shape = batch, kv_heads, self.k_len(q_len), dim
+        if kv_heads == 1 and (dim, value_states.shape[3]) == self.store.settings.latent_dims:
+            hand_over(PendingTokens(self, torch.cat([key_states, value_states], 3), key_states, shape, is_latent=True))
+            return key_states, value_states
+        new = PendingTokens(self, key_states, value_states, shape)
         return new, new
 
-    def append(self, k: Tensor, v: Tensor, mask: Mask) -> StoredKeys:
+    def append(self, k: Tensor, v: Tensor | None, mask: Mask) -> StoredKeys:
         return self.store.append(self.index, k, v, mask)
 
     def k_len(self, q_len: int) -> int:
@@ -99,7 +68,7 @@ class FixedLayer(PagedLayer):
 
     is_compileable = True
 
-    def append(self, k: Tensor, v: Tensor, mask: Mask) -> StoredKeys:
+    def append(self, k: Tensor, v: Tensor | None, mask: Mask) -> StoredKeys:
         return self.store.append(k, v, mask)
 
     def k_len(self, q_len: int) -> int:

@@ -97,6 +97,10 @@ def resized(cache: PagedKV, num_pages: int) -> PagedKV:
         """As in `PagedKV.allocate`, a head's tokens lie together in a page."""
         return x.new_zeros(num_pages, cache.kv_heads, cache.page_size, *x.shape[3:]).transpose(1, 2)
 
+    if cache.is_latent:
+        has_token_scales = len(paged_tensors(cache)) > 1
+        scale = zeros_like(cache.k_scale) if cache.k_scale is not None and has_token_scales else cache.k_scale
+        return PagedKV.latent(zeros_like(cache.k), cache.v_dim, kv_scale=scale)
     paged: dict[str, Any] = {name: getattr(cache, name) for name in ("k", "v", "k_scale", "v_scale")}
     paged = {name: zeros_like(x) for name, x in paged.items() if x is not None and x.shape[:3] == cache.k.shape[:3]}
     return dataclasses.replace(cache, **paged)

@@ -29,6 +29,9 @@ class ForwardPass:
     is_held: Tensor  # like `is_token`, and false too for the tokens that have been freed
     within_window: bool = True  # whether every layer so far has looked no further back than the window
 
+    def pack(self, x: Tensor) -> Tensor:
+        return self.unpadding.pack(x) if self.unpadding else x.flatten(0, 1)
+
     @cached_property
     def positions(self) -> Tensor:
         """(batch, positions) on the device: the position of each token in the pages, in order, and then the others."""
@@ -86,15 +89,14 @@ class PageStore:
         return len(self.is_token)
 
     @torch.compiler.disable
-    def append(self, layer: int, k: Tensor, v: Tensor, mask: Mask) -> GrownKeys:
-        """Store k and v, (batch, q_len, kv_heads, dim)."""
+    def append(self, layer: int, k: Tensor, v: Tensor | None, mask: Mask) -> GrownKeys:
+        """Store k and v, (batch, q_len, kv_heads, dim). v is None for a latent."""
         if self.positions_stored[layer] == self.is_token.shape[1]:
             self._begin_step(k, mask)
         if self.step is None or self.positions_stored[layer] != self.step.start:
             raise ValueError(f"layer {layer} of this PagedCache missed a forward pass, as after an error; reset() it")
         assert self.pool is not None
-        unpadding = self.step.unpadding
-        k, v = (unpadding.pack(x) if unpadding else x.flatten(0, 1) for x in (k, v))
+        k, v = self.step.pack(k), None if v is None else self.step.pack(v)
         if layer not in self.cache_index:
             self.cache_index[layer] = self.pool.add_layer(like=self.settings.one_page(k, v))
         cache = self.pool.caches[self.cache_index[layer]]

@@ -39,6 +39,8 @@ OTHERS = {
     "llama4_text": {"attention_chunk_size": 4, "num_local_experts": 2, "intermediate_size_mlp": 32},
     "bart": {"num_hidden_layers": 1, "decoder_layers": 2, "num_attention_heads": 2, "decoder_attention_heads": 2}
     | {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "init_std": 0.3, "forced_eos_token_id": None},
+    "deepseek_v3": {"kv_lora_rank": 32, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+    | {"v_head_dim": 16, "head_dim": 8, "num_key_value_heads": 4, "first_k_dense_replace": 2},
     "gemma3n_text": SHARING | {"altup_num_inputs": 2, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": SHARING | {"global_head_dim": 32},
     "t5": {"d_ff": 32, "num_decoder_layers": 1, "num_hidden_layers": 1, "decoder_start_token_id": 0},

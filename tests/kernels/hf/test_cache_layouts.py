@@ -6,24 +6,11 @@ import pickle
 import pytest
 import torch
 
-from support.hf import assert_same, assert_same_generation, generate, logits, transformers
+from support.hf import assert_same, assert_same_generation, generate, in_parts, logits, transformers
 from tileattn.hf import PagedCache
 
 pytestmark = pytest.mark.slow
 either_capacity = pytest.mark.parametrize("max_cache_len", [None, 100], ids=["growing", "fixed"])
-
-
-def in_parts(model, cache, inputs, sizes):
-    """Return the logits of the inputs' next positions, fed in passes of these sizes."""
-    results = []
-    for size in sizes:
-        end = int(cache.get_seq_length()) + size
-        part = {
-            "input_ids": inputs["input_ids"][:, end - size : end],
-            "attention_mask": inputs["attention_mask"][:, :end],
-        }
-        results.append(logits(model, cache, **part))
-    return torch.cat(results, 1)
 
 
 @pytest.fixture

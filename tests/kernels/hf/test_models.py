@@ -3,14 +3,8 @@
 import pytest
 import torch
 
-from support.hf import assert_same, assert_same_generation, generate, logits, transformers
+from support.hf import assert_same, assert_same_generation, generate, logits, training_step, transformers
 from support.tiny_configs import shrunk
-
-
-def training_step(model, **inputs):
-    loss = model(**inputs).loss
-    names, weights = zip(*model.named_parameters(), strict=True)
-    return {"loss": loss, **dict(zip(names, torch.autograd.grad(loss, weights), strict=True))}
 
 
 def test_forward(pair, family, batch):

@@ -43,7 +43,14 @@ def assert_one_graph_that_waits_for_nothing(graphs):
 
 @pytest.mark.parametrize(
     ("family", "cache"),
-    [("llama", "static"), ("t5", "static"), ("llama", "paged"), ("gemma4_text", "paged"), ("bart", "paged")],
+    [
+        ("llama", "static"),
+        ("t5", "static"),
+        ("llama", "paged"),
+        ("gemma4_text", "paged"),
+        ("bart", "paged"),
+        ("deepseek_v3", "paged"),
+    ],
 )
 def test_every_decode_step_runs_one_graph(pair, batch, graphs, family, cache):
     eager, ours = pair(family)

@@ -46,7 +46,6 @@ def test_a_model_with_attention_of_its_own(batch, device):
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("deepseek_v3", "kv_lora_rank"),
         ("qwen3_next", "linear_attention"),
         ("moshi", "whose cache applies its sliding window"),
     ],
@@ -60,7 +59,9 @@ def test_models_that_cannot_use_pages(family, message):
     "arguments",
     [
         {"dtype": torch.uint8},
-        {"dtype": "int8"},
+        {"dtype": "int3"},
+        {"v_dtype": "fp16"},
+        {"v_dtype": 4},
         {"page_size": 0},
         {"max_cache_len": 0},
         {"max_cache_len": 8.0},
