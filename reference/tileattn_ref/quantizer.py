@@ -12,6 +12,7 @@ from tileattn_ref.precision import at_least_fp32
 QMAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 FP8_NAN = 0x7F
 INT4 = torch.uint8
+INT4_GAINS = range(58, 79, 4)  # The 16 bins reach to 64 / gain of the largest magnitude, on each side of 0.
 NAMED = {"int4": INT4, "int8": torch.int8, "fp8": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
@@ -46,13 +47,22 @@ def quantize(x: Tensor, dtype: torch.dtype | str, scale: Tensor | None = None) -
 
 
 def quantize_int4(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Cut the range from -amax to amax into 16 equal bins. The scale is Σx² / Σ(x · level), so that scores keep size.
+    """Cut x into 16 equal bins, of whichever width gives the levels that make the smallest angle with x.
 
-    x is first counted in steps of amax / 1024. The sums are then of integers, and their order changes no bit.
+    The scale is Σx² / Σ(x · level), so that scores keep their size. x is first counted in steps of amax / 1024. The
+    sums are then of integers, and their order changes no bit.
     """
     step = (x.abs().amax(-1) / 1024).clamp(min=2.0**-126)
     fine = (x / step[..., None]).floor().nan_to_num(0).int()
-    codes = (fine // 128 + 8).clamp(max=15)
+
+    def codes_for(gain: Tensor | int) -> Tensor:
+        return (fine * gain // (128 * 64) + 8).clamp(0, 15)
+
+    def fit(levels: Tensor) -> Tensor:
+        return (fine * levels).sum(-1).float().square() / (levels * levels).sum(-1).float()
+
+    best = torch.stack([fit(2 * codes_for(gain) - 15) for gain in INT4_GAINS], -1).argmax(-1, keepdim=True)
+    codes = codes_for(INT4_GAINS.start + INT4_GAINS.step * best.int())
     squares, products = (fine * fine).sum(-1), (fine * (2 * codes - 15)).sum(-1)
     scale = step * (2 * squares.float() / products.clamp(min=1).float())
     return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8), scale

@@ -69,6 +69,15 @@ def test_the_error_of_int4_is_at_right_angles_to_the_row():
     assert error.norm() < 0.11 * x.norm()
 
 
+@pytest.mark.parametrize("dim, most", [(64, 0.96), (128, 0.94)])
+def test_choosing_among_bin_widths_beats_bins_that_span_the_row(dim, most):
+    x = torch.randn(2000, dim, generator=torch.Generator().manual_seed(0))
+    levels = (8 * x / x.abs().amax(1, keepdim=True)).floor().clamp(max=7) + 0.5
+    spanning = levels * ((x * x).sum(1) / (x * levels).sum(1))[:, None]
+    chosen = tileattn_ref.dequantize(*tileattn_ref.quantize(x, "int4"))
+    assert (chosen - x).square().sum() < most * (spanning - x).square().sum()
+
+
 @pytest.mark.parametrize("name, dtype", [("fp8", E4M3), ("e5m2", E5M2)])
 def test_fp8_in_uint8_tensors(device, name, dtype):
     call, twin = (build(STEP.but(kv_dtype=dtype), device) for _ in range(2))

@@ -10,8 +10,10 @@ SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 # 8-bit tiles are multiplied in fp16, whose range is narrow, so the other operand is scaled to just under 2**15.
 FP16_EXPONENT = tl.constexpr(14)
 
-# A row is measured in this many steps of its largest magnitude before it is cut to 4 bits, which leave 8 on each side.
+# A row is measured in this many steps of its largest magnitude before it is cut to 4 bits.
 FINE_STEPS = tl.constexpr(1024)
+# A step is gain / 2**13 of a bin. At a gain of 64 the 16 bins just span the row, and a larger gain clips it.
+FIRST_GAIN, LAST_GAIN, GAIN_STEP, GAIN_BITS = (tl.constexpr(each) for each in (58, 78, 4, 13))
 
 
 @triton.jit
@@ -71,15 +73,27 @@ def encode(x: tl.tensor, codec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode_int4(x: tl.tensor) -> tuple:
-    """Return each row's codes, two to a byte, and the scale that leaves its error at right angles to it.
+def int4_codes(fine: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum((fine * gain >> GAIN_BITS) + 8, 0), 15)
 
-    That scale is Σx² / Σ(x · level). The sums are of integers, so their order changes no bit.
+
+@triton.jit
+def encode_int4(x: tl.tensor, dim: tl.constexpr) -> tuple:
+    """Return each row's codes, two to a byte, and its scale. Channels past `dim` must be 0.
+
+    The codes are those of the gain whose levels make the smallest angle with the row. The scale is Σx² / Σ(x · level),
+    which leaves the error at right angles to it. The sums are of integers, so their order changes no bit.
     """
     step = fitting_scale(x, FINE_STEPS)
     fine = tl.floor(tl.div_rn(x, step[:, None]))
     fine = tl.where(fine == fine, fine, 0.0).to(tl.int32)  # a NaN or an infinity reaches the scale through `step`
-    code = tl.minimum((fine + FINE_STEPS) // (FINE_STEPS // 8), 15)
+    best_gain, best_fit = tl.full(step.shape, 0, tl.int32), tl.full(step.shape, -1.0, tl.float32)
+    for gain in range(FIRST_GAIN, LAST_GAIN + 1, GAIN_STEP):
+        level = 2 * int4_codes(fine, gain) - 15  # doubled, to be whole
+        along = tl.sum(fine * level, 1).to(tl.float32)
+        fit = tl.div_rn(along * along, (tl.sum(level * level, 1) - (x.shape[1] - dim)).to(tl.float32))
+        best_gain, best_fit = tl.where(fit > best_fit, gain, best_gain), tl.maximum(fit, best_fit)
+    code = int4_codes(fine, best_gain[:, None])
     squares, products = tl.sum(fine * fine, 1), tl.sum(fine * (2 * code - 15), 1)
     scale = step * tl.div_rn(2.0 * squares.to(tl.float32), tl.maximum(products, 1).to(tl.float32))
     low, high = even_and_odd(code)

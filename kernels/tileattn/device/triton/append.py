@@ -132,7 +132,7 @@ def write(
     if not channels.quantised:
         store_rows(rows, x, exists, channels)
     elif channels.parts == 4:
-        pairs, scale = encode_int4(x.to(tl.float32))
+        pairs, scale = encode_int4(x.to(tl.float32), channels.dim)
         pointers, mask = row_elements(rows, exists, channels.align, channels.dim // 2, channels.block_d // 2)
         tl.store(pointers, pairs, mask)
     else:
