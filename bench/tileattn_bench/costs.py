@@ -1,7 +1,4 @@
-"""The minimum memory traffic and FLOPs of attention. The benchmark and the planner share these formulas.
-
-`itemsize` is the size in bytes of one element of q, k and v, and `kv_itemsize` that of one element of the cache.
-"""
+"""The minimum memory traffic and FLOPs of attention. The benchmark and the planner share these formulas."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,14 +18,33 @@ class Cost(NamedTuple):
         return self.flops / self.bytes
 
 
-def kv_bytes(tokens: int, kv_heads: int, dim: int, kv_itemsize: int) -> int:
-    """Return the size of one layer's K and V."""
-    return 2 * tokens * kv_heads * dim * kv_itemsize
+class Heads(NamedTuple):
+    """What one token costs in all the heads of a layer."""
+
+    query_heads: int
+    qk_dim: int
+    v_dim: int
+    itemsize: int  # of q and the output
+    key_bytes: int  # K and V as they are stored, with their per-token scales
+
+    @property
+    def query_bytes(self) -> int:
+        """The size of q and the output."""
+        return self.query_heads * (self.qk_dim + self.v_dim) * self.itemsize
+
+    def pair_flops(self, backward: bool = False) -> int:
+        """Return the FLOPs of one query-key pair. Backward has the scores, dq and dk, and then dP and dv."""
+        return 2 * self.query_heads * (3 * self.qk_dim + 2 * self.v_dim if backward else self.qk_dim + self.v_dim)
 
 
-def scale_bytes(tokens: int, kv_heads: int) -> int:
-    """Return the size of K's and V's scales, with one scale per token and head."""
-    return 2 * tokens * kv_heads * FP32_BYTES
+def kv_bytes(tokens: int, kv_heads: int, dim: int, itemsize: int) -> int:
+    """Return the size of one layer's K and V, if they are alike."""
+    return 2 * tokens * kv_heads * dim * itemsize
+
+
+def row_bytes(dim: int, bits: int, token_scale: bool) -> int:
+    """Return the size of one head's key or value as a cache stores it, with its own scale if it has one."""
+    return dim * bits // 8 + token_scale * FP32_BYTES
 
 
 def pages(tokens: int, page_size: int) -> int:
@@ -67,41 +83,39 @@ def visible_keys(q_len: int, k_len: int, window: tuple[int, int] = NO_WINDOW) ->
 
 
 def prefill_cost(
-    batch: int, q_len: int, k_len: int, heads: int, kv_heads: int, dim: int, itemsize: int,
-    *, causal: bool, window: tuple[int, int] = NO_WINDOW,
-) -> Cost:  # fmt: skip
+    batch: int, q_len: int, k_len: int, heads: Heads, *, causal: bool, window: tuple[int, int] = NO_WINDOW
+) -> Cost:
     """Count one read of q, k and v, one write of the output, and two matmuls over the unmasked pairs."""
-    rows = output_bytes(batch, q_len, heads, dim, itemsize, lse=False)
-    keys = kv_bytes(batch * visible_keys(q_len, k_len, window), kv_heads, dim, itemsize)
-    return Cost(2 * rows + keys, 4 * batch * heads * dim * visible_pairs(q_len, k_len, causal=causal, window=window))
+    traffic = q_len * heads.query_bytes + visible_keys(q_len, k_len, window) * heads.key_bytes
+    return Cost(batch * traffic, batch * visible_pairs(q_len, k_len, causal=causal, window=window) * heads.pair_flops())
 
 
 def backward_cost(
-    batch: int, q_len: int, k_len: int, heads: int, kv_heads: int, dim: int, itemsize: int,
-    *, causal: bool, window: tuple[int, int] = NO_WINDOW,
-) -> Cost:  # fmt: skip
+    batch: int, q_len: int, k_len: int, heads: Heads, *, causal: bool, window: tuple[int, int] = NO_WINDOW
+) -> Cost:
     """Count the forward pass's tensors, their gradients and the LSE, and five matmuls over the unmasked pairs."""
-    forward = prefill_cost(batch, q_len, k_len, heads, kv_heads, dim, itemsize, causal=causal, window=window)
-    return Cost(2 * forward.bytes + batch * q_len * heads * FP32_BYTES, forward.flops * 5 // 2)
+    forward = prefill_cost(batch, q_len, k_len, heads, causal=causal, window=window)
+    flops = forward.flops // heads.pair_flops() * heads.pair_flops(backward=True)
+    return Cost(2 * forward.bytes + batch * q_len * heads.query_heads * FP32_BYTES, flops)
 
 
 def decode_cost(
-    seq_lens: Sequence[int], q_len: int, heads: int, kv_heads: int, dim: int, itemsize: int, kv_itemsize: int,
-    *, page_size: int | None, token_scales: bool = False, window: tuple[int, int] = NO_WINDOW,
-) -> Cost:  # fmt: skip
-    """Count reading q, the lengths and the visible cache with its scales and block table, and writing the output.
-
-    A `page_size` of None is a contiguous cache, which has no block table.
-    """
-    traffic = 2 * output_bytes(len(seq_lens), q_len, heads, dim, itemsize, lse=False)
-    pairs = 0
+    seq_lens: Sequence[int], q_len: int, heads: Heads, *, page_size: int, window: tuple[int, int] = NO_WINDOW
+) -> Cost:
+    """Count reading q, the lengths and the visible cache with its scales and block table, and writing the output."""
+    traffic, pairs = len(seq_lens) * q_len * heads.query_bytes, 0
     for length in seq_lens:
         keys = visible_keys(q_len, length, window)
-        traffic += kv_bytes(keys, kv_heads, dim, kv_itemsize) + token_scales * scale_bytes(keys, kv_heads)
-        if page_size:
-            traffic += INDEX_BYTES * (1 + pages(length, page_size) - (length - keys) // page_size)
+        traffic += keys * heads.key_bytes + INDEX_BYTES * (1 + pages(length, page_size) - (length - keys) // page_size)
         pairs += visible_pairs(q_len, length, causal=True, window=window)
-    return Cost(traffic, 4 * heads * dim * pairs)
+    return Cost(traffic, pairs * heads.pair_flops())
+
+
+def sparse_cost(seq_lens: Sequence[int], q_len: int, top_k: int, heads: Heads, *, keys: int) -> Cost:
+    """Count reading q, the slots and the `keys` different keys that they name, and writing the output."""
+    pairs = sum(visible_pairs(q_len, length, causal=True, window=(top_k - 1, 0)) for length in seq_lens)
+    traffic = len(seq_lens) * q_len * (heads.query_bytes + top_k * INDEX_BYTES) + keys * heads.key_bytes
+    return Cost(traffic, pairs * heads.pair_flops())
 
 
 def floor_seconds(cost: Cost, bandwidth: float, tflops: float | None = None) -> float:

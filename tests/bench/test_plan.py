@@ -2,6 +2,7 @@
 
 import pytest
 
+from tileattn import PagedKV
 from tileattn_bench.plan import Card, Setup, compare, load_model, plan, search, sweep
 
 GB, GIB = 10**9, 2**30
@@ -103,6 +104,44 @@ def test_a_tokens_bytes_include_its_scales(command):
     assert "67,584" in command("plan --kv-dtype int8")
 
 
+def allocated(*tensors):
+    return sum(x.nbytes for x in tensors if x is not None)
+
+
+@pytest.mark.parametrize("kv_dtype, v_dtype", [("int4", None), ("int8", "int4"), ("bf16", "int4"), ("fp8", "bf16")])
+def test_a_token_takes_what_the_library_allocates(kv_dtype, v_dtype):
+    cache = PagedKV.allocate(1, 1, 8, 128, dtype=kv_dtype, v_dtype=v_dtype, device="meta")
+    result = plan(setup(kv_dtype=kv_dtype, v_dtype=v_dtype, scales="token"))
+    assert result.kv_bytes_per_token == 32 * allocated(cache.k, cache.v)
+    assert result.cache_bytes_per_token == 32 * allocated(cache.k, cache.v, cache.k_scale, cache.v_scale)
+
+
+@pytest.mark.parametrize("kv_dtype, index_key", [("bf16", 256), ("fp8", 132)])
+def test_a_latent_token_takes_what_the_library_allocates(kv_dtype, index_key):
+    cache = PagedKV.allocate_latent(1, 1, 576, 512, dtype=kv_dtype, device="meta")
+    dense, sparse = (plan(Setup(load_model(name), kv_dtype=kv_dtype)) for name in ("deepseek-v3", "deepseek-v3.2"))
+    assert dense.cache_bytes_per_token == 61 * allocated(cache.k, cache.k_scale)
+    assert sparse.cache_bytes_per_token == dense.cache_bytes_per_token + 61 * index_key
+
+
+def test_int4_has_its_scales_even_if_8_bits_have_fixed_ones(command):
+    assert plan(setup(kv_dtype="int8", v_dtype="int4", scales="tensor")).cache_bytes_per_token == 32 * 8 * (
+        128 + 64 + 4
+    )
+    result = command("plan --json --kv-dtype int8 --v-dtype int4 --compare --search")
+    sizes = {name: each["cache_bytes_per_token"] for name, each in result["compare"].items()}
+    assert sizes == {"multi-head": 524_288, "grouped-query": 131_072, "grouped-query, int8/int4": 51_200}
+    assert {each["cache_bytes_per_token"] for each in result["search"]} == {131_072, 67_584, 51_200}
+
+
+def test_128_heads_on_one_latent_are_bound_by_their_products():
+    card = Card("example", capacity=10**13, bandwidth=3e12)._replace(tflops=300)
+    model = load_model("deepseek-v3")
+    notes = " ".join(plan(Setup(model, card=card, batch=256, context=131_072)).notes)
+    flops = 2 * model.active_params + 61 * 131_072 * 128 * 2 * (576 + 512)
+    assert f"allow only {300e12 / flops:,.0f} tokens/s" in notes
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -136,6 +175,8 @@ def test_the_command(command, tmp_path):
         ("--context 1e17", "context must be"),
         ("--capacity 80 --bandwidth 3TB/s", "with its unit"),
         ("--capacity 80GB", "give both"),
+        ("--model deepseek-v3 --kv-dtype int4", "at least 8 bits, got int4"),
+        ("--model deepseek-v3 --v-dtype fp8", "one format, of at least 8 bits, got bf16/fp8"),
         ("--gpu V100", "known: A100"),
         ("--layers 32 --dim 128", "num_key_value_heads is missing"),
         ("--model ./nowhere/config.json", "no file, folder or preset"),

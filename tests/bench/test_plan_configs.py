@@ -90,9 +90,9 @@ def test_three_in_four_of_llama_4s_layers_hold_one_chunk(planned):
     assert planned(LLAMA4, "--context 32k")["capped"]["cache_bytes"] == (36 * 8192 + 12 * 32_768) * 4096
 
 
-def test_sparse_attention_reads_every_index_key_and_the_selected_tokens(planned):
+def test_sparse_attention_reads_every_index_key_and_the_selected_tokens_with_their_slots(planned):
     result = planned(LATENT_INDEXED, "--context 32k --params 1B --capacity 80GB --bandwidth 1TB/s")
-    assert 1e12 / result["tokens_per_second"] == pytest.approx(2e9 + 61 * (32_768 * 256 + 2048 * 1152))
+    assert 1e12 / result["tokens_per_second"] == pytest.approx(2e9 + 61 * (32_768 * 256 + 2048 * (1152 + 4)))
 
 
 def test_a_compressor_is_charged_its_unfinished_entry_on_every_gpu(planned):

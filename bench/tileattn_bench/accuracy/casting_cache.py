@@ -22,6 +22,7 @@ class CastingCache(PagedCache):
         super().__init__(
             config,
             dtype=cache_format.dtype,
+            v_dtype=cache_format.v_dtype,
             scale=cache_format.scale,
             rotate=cache_format.rotate,
             k_offset=cache_format.k_offset,

@@ -5,24 +5,31 @@ from typing import NamedTuple
 
 import torch
 
+from tileattn.formats import CacheFormat, format_named
 from tileattn_bench import costs
 
 
 class ComparedFormat(NamedTuple):
-    """One row of the comparison. The first four fields are arguments of `tileattn.hf.PagedCache`."""
+    """One row of the comparison. All fields but `whole_model` are arguments of `tileattn.hf.PagedCache`."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype | str
     scale: float | None = None  # None means one scale per token and head.
     rotate: bool = False
     k_offset: bool = False
     whole_model: bool = False  # If set, nothing is quantised: the weights, arithmetic and cache all use `dtype`.
+    v_dtype: torch.dtype | str | None = None  # None means `dtype`.
 
-    def bytes_per_token(self, layers: Iterable[tuple[int, int]]) -> int:
-        """Return the cache bytes of one token. `layers` gives each layer's (kv_heads, dim)."""
-        token_scales = self.dtype.itemsize == 1 and self.scale is None
+    @property
+    def stored(self) -> tuple[CacheFormat, CacheFormat]:
+        """The formats of K and of V."""
+        return format_named("dtype", self.dtype), format_named("v_dtype", self.v_dtype or self.dtype)
+
+    def bytes_per_token(self, layers: Iterable[tuple[int, int, int]]) -> int:
+        """Return the cache bytes of one token. `layers` gives each layer's (kv_heads, dim, v_dim)."""
         return sum(
-            costs.kv_bytes(1, heads, dim, self.dtype.itemsize) + token_scales * costs.scale_bytes(1, heads)
-            for heads, dim in layers
+            heads * costs.row_bytes(dim, stored.bits, stored.quantised and self.scale is None)
+            for heads, *dims in layers
+            for dim, stored in zip(dims, self.stored, strict=True)
         )
 
 
@@ -36,4 +43,6 @@ FORMATS = {
     "int8": ComparedFormat(torch.int8),
     "int8-rotate": ComparedFormat(torch.int8, rotate=True),
     "int8-rotate-offset": ComparedFormat(torch.int8, rotate=True, k_offset=True),
+    "int8-int4-rotate-offset": ComparedFormat(torch.int8, rotate=True, k_offset=True, v_dtype="int4"),
+    "int4-rotate-offset": ComparedFormat("int4", rotate=True, k_offset=True),
 }

@@ -60,7 +60,7 @@ class Comparison:
             # A copy that shares the weights, and differs only in its attention.
             self.on_formats = copy.deepcopy(self.on_formats, {id(each): each for each in self.on_formats.parameters()})
             self.on_formats.set_attn_implementation("tileattn")
-        self.layers: list[tuple[int, int]] = []  # (kv_heads, dim), as the last run found them
+        self.layers: list[tuple[int, int, int]] = []  # (kv_heads, dim, v_dim), as the last run found them
 
     def quality(self, text: list[int]) -> dict[str, dict[str, Any]]:
         runs = self._predict(text, "text")
@@ -104,8 +104,8 @@ class Comparison:
                     baseline, weights = log_probs, log_probs.exp()
                 kl = (weights * (baseline - log_probs)).masked_fill(weights == 0, 0).sum(-1)
                 parts[name].append(Predictions(kl, logits.argmax(-1), log_probs.gather(1, following[:, None])[:, 0]))
-        held = [getattr(layer, "keys", None) for layer in caches[BASELINE].layers]
-        self.layers = [(keys.shape[1], keys.shape[3]) for keys in held if keys is not None]
+        held = [layer for layer in caches[BASELINE].layers if getattr(layer, "keys", None) is not None]
+        self.layers = [(layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3]) for layer in held]
         return {name: Predictions(*map(torch.cat, zip(*run, strict=True))) for name, run in parts.items()}
 
     def _new_cache(self, cache_format: ComparedFormat) -> Any:

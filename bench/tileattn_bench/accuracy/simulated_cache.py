@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from tileattn.formats import CacheFormat
 from tileattn_bench.accuracy.formats import ComparedFormat
 from tileattn_ref import dequantize, hadamard, quantize
 
@@ -20,13 +21,14 @@ class SimulatedCache(DynamicCache):
         """keys and values are (batch, kv_heads, tokens, dim)."""
         if self.cache_format.k_offset and layer_idx not in self.offsets:
             self.offsets[layer_idx] = keys.float().mean((0, 2), keepdim=True)
-        keys, values = self._round_trip(keys, self.offsets.get(layer_idx, 0.0)), self._round_trip(values, 0.0)
-        return super().update(keys, values, layer_idx, *args, **kwargs)
+        k_format, v_format = self.cache_format.stored
+        keys = self._round_trip(keys, k_format, self.offsets.get(layer_idx, 0.0))
+        return super().update(keys, self._round_trip(values, v_format, 0.0), layer_idx, *args, **kwargs)
 
-    def _round_trip(self, x: Tensor, offset: Tensor | float) -> Tensor:
-        if self.cache_format.dtype.itemsize > 1:
-            return x.to(self.cache_format.dtype).to(x.dtype)
+    def _round_trip(self, x: Tensor, stored_as: CacheFormat, offset: Tensor | float) -> Tensor:
+        if not stored_as.quantised:
+            return x.to(stored_as.dtype).to(x.dtype)
         rotate = hadamard if self.cache_format.rotate else torch.clone
         scale = None if self.cache_format.scale is None else torch.tensor(self.cache_format.scale, device=x.device)
-        stored = quantize(rotate(x.float() - offset), self.cache_format.dtype, scale)
+        stored = quantize(rotate(x.float() - offset), stored_as.name, scale)
         return (rotate(dequantize(*stored)) + offset).to(x.dtype)

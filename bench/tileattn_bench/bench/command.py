@@ -27,6 +27,7 @@ from tileattn_bench.workload.options import given_fields
 
 BUDGET = 130  # seconds; with start-up and one last compilation, the run stays under three minutes
 MEASURING = ("table", "config", "variant", "peers", "gpu", "budget", "executor")
+LISTS = ("batch", "seq", "dim", "v_dim", "top_k", "kv_dtype", "v_dtype", "page_size", "lengths", "pattern")
 SUBCOMMANDS = {
     "compare": (compare, "show what changed between two saved runs"),
     "accuracy": (accuracy, "measure how much accuracy each cache format costs a real model"),
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save", nargs="+", type=result_path, default=[], metavar="FILE", help="save the run as .json, .md or .csv")
     add("--plot", type=plot_path, metavar="FILE", help="plot peak memory and the roofline to .png, .svg or .pdf")
     add("--load", type=Path, metavar="FILE", help="show, save or plot a run saved as JSON, and measure nothing")
-    add_case_arguments(parser, several=("batch", "seq", "dim", "kv_dtype", "page_size", "lengths", "pattern"))
+    add_case_arguments(parser, several=LISTS)
     commands = parser.add_subparsers(dest="subcommand", title="subcommands")
     for name, (module, summary) in SUBCOMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -103,7 +104,7 @@ def _measure(args: argparse.Namespace) -> Run:
     deadline, executor = time.monotonic() + (args.budget or BUDGET), args.execution.executor
     tables = [table for table in TABLES if table in (args.table or TABLES)]
     cases = choose_cases(tables, given_fields(args), on_gpu=executor == "cuda", emulated=executor == "emulator")
-    settings = _settings(args.config, args.variant, [case.kernel for listed in cases.values() for case in listed])
+    settings = _settings(args.config, args.variant, [case.work for listed in cases.values() for case in listed])
     peers = list(PEERS) if args.peers is None else args.peers
     with running(args.execution, args.gpu):
         with contextlib.redirect_stdout(sys.stderr):  # The user's modules may print as they are imported.

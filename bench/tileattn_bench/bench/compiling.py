@@ -53,7 +53,7 @@ def _candidates(run: Run, gpu: Gpu, settings: Settings) -> dict[Case, Candidate]
     for case in dict.fromkeys(row.case for row in run.rows if not too_large(row.case, run.executor)):
         work = Workload(case, "meta")
         with contextlib.suppress(ValueError):  # The row reports it.
-            config: Any = work.config(settings.get(case.kernel, Override()))  # None is the library's choice
+            config: Any = work.config(settings.get(case.work, Override()))  # None is the library's choice
             if run.executor == "interpreter":  # A compiling process might otherwise choose a Gluon kernel.
                 config = work.choice(config, interpreted=True).config
             every.append(candidate := Candidate(case, gpu, config))

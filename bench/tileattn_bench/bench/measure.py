@@ -55,7 +55,7 @@ def measure(run: Run, device: torch.device, settings: Settings, deadline: float)
             sorted(run.rows, key=_compiles_slowly), lambda row: (row.table, row.case)
         ):
             bar.set_description(f"{table}, {case.kernel} {case.batch}x{case.seq}")
-            bench = _CaseBench(case, device, settings.get(case.kernel, Override()), timed=run.measured is not None)
+            bench = _CaseBench(case, device, settings.get(case.work, Override()), timed=run.measured is not None)
             for row in rows:
                 peer = PEERS.get(row.implementation)
                 if peer and not importlib.util.find_spec(peer.module):
@@ -74,9 +74,13 @@ def _compiles_slowly(row: Row) -> bool:
 
 
 def too_large(case: Case, executor: str) -> bool:
-    row_tiles = math.ceil(case.queries * (case.heads // case.kv_heads) / 128)
-    key_tiles = sum(math.ceil(max(length, case.page_size) / 128) for length in case.seq_lens)
-    return case.kv_heads * row_tiles * key_tiles > MAX_TILES.get(executor, math.inf)
+    group = case.heads // case.kv_heads
+    tiles = math.ceil(case.queries * group / 128) * sum(
+        math.ceil(max(length, case.page_size) / 128) for length in case.seq_lens
+    )
+    if case.top_k:  # Each token has tiles of its own, and the check still makes all the scores.
+        tiles = max(tiles, case.batch * case.queries * math.ceil(group / 128) * math.ceil(case.top_k / 128))
+    return case.kv_heads * tiles * max(sum(case.dims) // 512, 1) > MAX_TILES.get(executor, math.inf)
 
 
 class _CaseBench:
@@ -164,8 +168,10 @@ class _CaseBench:
             row.instructions = sum(launch.instructions for launch in traffic.launches)
         row.moved_bytes = traffic.loaded() + traffic.stored()
         if self.case.kernel == "decode":
-            cache = [x for x in (work.cache.k, work.cache.v, work.cache.k_scale, work.cache.v_scale) if x is not None]
-            own = [*cache, work.q, work.k, work.v, work.block_table, work.seq_lens, result]
+            values = () if self.case.latent else (work.cache.v, work.cache.v_scale)
+            cache = [x for x in (work.cache.k, work.cache.k_scale, *values) if x is not None]
+            index = [work.block_table, work.seq_lens] if work.slots is None else [work.slots]
+            own = [*cache, work.q, work.k, work.v, *index, result]
             row.kv_loaded_bytes = traffic.loaded(*cache)
             row.scratch_bytes = row.moved_bytes - traffic.loaded(*own) - traffic.stored(*own)
             row.moved_bytes -= row.scratch_bytes

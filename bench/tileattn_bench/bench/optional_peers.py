@@ -12,6 +12,10 @@ from tileattn_bench.workload import Call, Case, Workload
 
 FLASHINFER_WORKSPACE_BYTES = 128 * 2**20
 VLLM_SEGMENTS, VLLM_FULL_GRID = 16, 128  # as its Triton backend sets them
+USUAL_DIM = 256
+USUAL = f"one dim of at most {USUAL_DIM} for q, k and v"
+ONE_FORMAT = "one dim for q, k and v, and one format of 8 bits or more"
+FLASH_MLA_DIMS, FLASH_MLA_PAGE = (576, 512), 64
 
 
 class PeerUnsupported(ValueError):
@@ -23,18 +27,24 @@ def require(condition: bool, what: str) -> None:
         raise PeerUnsupported(f"needs {what}")
 
 
+def is_usual(case: Case) -> bool:
+    return not case.v_dim and case.dim <= USUAL_DIM
+
+
 def flash_attn_2(work: Workload) -> Call:
     require(not work.case.paged or work.case.page_size % 256 == 0, "pages of a multiple of 256 tokens")
+    require(is_usual(work.case), USUAL)
     return _flash_attn(work, import_module("flash_attn"), "block_table")
 
 
 def flash_attn_3(work: Workload) -> Call:
+    require(work.case.dim <= USUAL_DIM, f"a dim of at most {USUAL_DIM}")
     return _flash_attn(work, import_module("flash_attn_interface"), "page_table")
 
 
 def _flash_attn(work: Workload, module: Any, table_keyword: str) -> Call:
     case = work.case
-    options = {"causal": case.causal, "window_size": case.options["window"], "softcap": case.softcap}
+    options = {"causal": case.causal, "window_size": case.reach, "softcap": case.softcap}
     if not case.paged:
         return work.bind(functools.partial(module.flash_attn_func, **options), work.q, work.k, work.v)
     paging = {"cache_seqlens": work.seq_lens, table_keyword: work.block_table}
@@ -44,6 +54,7 @@ def _flash_attn(work: Workload, module: Any, table_keyword: str) -> Call:
 def flashinfer(work: Workload) -> Call:
     case, cache = work.case, work.cache
     require(case.queries == 1, "one query token")
+    require(_one_format(case), ONE_FORMAT)
     require(not case.quantised or _fp8_by_tensor(case), "16 bits, or FP8 with --scales tensor")
     pages = -(-work.seq_lens // case.page_size)
     used = torch.arange(work.block_table.shape[1], device=work.device) < pages[:, None]
@@ -54,12 +65,33 @@ def flashinfer(work: Workload) -> Call:
     wrapper.plan(
         torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int(), work.block_table[used],
         (work.seq_lens - 1) % case.page_size + 1, case.heads, case.kv_heads, case.dim, case.page_size,
-        window_left=case.options["window"][0], logits_soft_cap=case.softcap,
+        window_left=case.reach[0], logits_soft_cap=case.softcap,
         q_data_type=work.q.dtype, kv_data_type=cache.dtype,
     )  # fmt: skip
     scales = {name: getattr(cache, name).item() for name in ("k_scale", "v_scale") if case.quantised}
     q = work.q[:, 0]
     return lambda: wrapper.run(q, (cache.k, cache.v), **scales)[:, None]
+
+
+def flash_mla(work: Workload) -> Call:
+    """Its 8-bit cache has a layout of its own, and so cannot be ours."""
+    case, cache, module = work.case, work.cache, import_module("flash_mla")
+    require(case.dims == FLASH_MLA_DIMS and cache.dtype.itemsize == 2, "dim 576 with v_dim 512, in 16 bits")
+    require(not case.window and not case.softcap, "no window and no softcap")
+    scale = case.options["scale"]
+    if case.top_k:
+        require(hasattr(module, "flash_mla_sparse_fwd"), "a release with sparse attention")
+        return work.bind_sparse(
+            lambda q, kv, slots: module.flash_mla_sparse_fwd(q, kv, slots[:, None], scale)[0], cache.k.flatten(0, 1)
+        )
+    require(case.page_size == FLASH_MLA_PAGE, f"pages of {FLASH_MLA_PAGE} tokens")
+    schedule = module.get_mla_metadata(work.seq_lens, case.queries * case.heads, 1)
+    arguments = work.q, cache.k, work.block_table, work.seq_lens, cache.v_dim, *schedule
+    return lambda: module.flash_mla_with_kvcache(*arguments, softmax_scale=scale, causal=case.causal)[0]
+
+
+def _one_format(case: Case) -> bool:
+    return not case.v_dim and not case.v_dtype and case.cache_dtype != "int4"
 
 
 def _fp8_by_tensor(case: Case) -> bool:
@@ -73,10 +105,12 @@ def _workspace(device: torch.device) -> Tensor:
 
 def vllm(work: Workload) -> Call:
     case, cache = work.case, work.cache
-    require(not case.quantised or case.token_scales or _fp8_by_tensor(case), "per-token scales, or per-tensor FP8")
+    require(_one_format(case), ONE_FORMAT)
+    token_scales = case.has_token_scales(case.formats[0])
+    require(not case.quantised or token_scales or _fp8_by_tensor(case), "per-token scales, or per-tensor FP8")
     module = import_module("vllm.v1.attention.ops.triton_unified_attention")
     keywords: dict[str, Any] = dict.fromkeys(("q_descale", "k_descale", "v_descale"))
-    if case.token_scales:
+    if token_scales:
         mode = module.KVQuantMode["INT8_PER_TOKEN_HEAD" if case.cache_dtype == "int8" else "FP8_PER_TOKEN_HEAD"]
         keywords |= {"kv_quant_mode": mode, "k_scale_cache": cache.k_scale, "v_scale_cache": cache.v_scale}
     elif case.quantised:
@@ -96,7 +130,7 @@ def vllm(work: Workload) -> Call:
         module.unified_attention, q=q, k=cache.k, v=cache.v, out=out.flatten(0, 1),
         cu_seqlens_q=torch.arange(case.batch + 1, dtype=torch.int32, device=work.device) * case.queries,
         max_seqlen_q=case.queries, seqused_k=work.seq_lens, max_seqlen_k=case.seq, block_table=work.block_table,
-        softmax_scale=case.dim**-0.5, causal=case.causal, window_size=case.options["window"], softcap=case.softcap,
+        softmax_scale=case.dim**-0.5, causal=case.causal, window_size=case.reach, softcap=case.softcap,
         **keywords,
     )  # fmt: skip
 

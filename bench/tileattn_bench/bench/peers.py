@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tileattn_ref
 from tileattn_bench.bench import optional_peers
-from tileattn_bench.bench.optional_peers import require
+from tileattn_bench.bench.optional_peers import USUAL, is_usual, require
 from tileattn_bench.bench.user_peer import bind_function
 from tileattn_bench.user_function import load_function
 from tileattn_bench.workload import Call, Case, Workload
@@ -38,11 +38,14 @@ def unfused(work: Workload) -> Call:
     """Dequantise the whole cache, then attend."""
     attend, cache = _sdpa(work, None), work.cache
     k_scale, v_scale = (
-        _contiguous(work, scale.expand(cache.k.shape[:3])[..., None]).to(work.q.dtype)
+        None if scale is None else _contiguous(work, scale.expand(cache.k.shape[:3])[..., None]).to(work.q.dtype)
         for scale in (cache.k_scale, cache.v_scale)
-        if scale is not None
     )
-    return _bind(work, lambda q, k, v: attend(q, k.to(q.dtype).mul_(k_scale), v.to(q.dtype).mul_(v_scale)), raw=True)
+
+    def restored(x: Tensor, scale: Tensor | None) -> Tensor:
+        return x if scale is None else tileattn_ref.dequantize(x, None, scale.dtype).mul_(scale)
+
+    return _bind(work, lambda q, k, v: attend(q, restored(k, k_scale), restored(v, v_scale)), raw=True)
 
 
 def flex(work: Workload) -> Call:
@@ -54,6 +57,7 @@ def _sdpa(work: Workload, backend: SDPBackend | None) -> Attend:
     case = work.case
     require(case.lengths == "even", "even lengths")
     require(not case.window and not case.softcap, "no window and no softcap")
+    require(backend != SDPBackend.FLASH_ATTENTION or is_usual(case), USUAL)
     mask: dict[str, Any] = {"is_causal": case.causal and case.queries == case.seq}
     if work.pattern:
         require(backend != SDPBackend.FLASH_ATTENTION, "no mask and no bias")
@@ -106,8 +110,10 @@ def _flex(case: Case, device: torch.device) -> Attend:
 
 def _bind(work: Workload, attend: Attend, *, raw: bool = False) -> Call:
     """Bind `attend` to views of the dense inputs, or to a contiguous copy of the paged cache."""
-    require(_plain(work.case) and (raw or not work.case.quantised), "a 16-bit cache, no rotation and no append")
-    kv = [_contiguous(work, x).transpose(1, 2) for x in (work.cache.k, work.cache.v)] if work.case.paged else []
+    case = work.case
+    require(not (case.step or case.rotate) and (raw or not case.quantised), "a 16-bit cache, no rotation and no append")
+    require(not case.top_k, "no top_k")
+    kv = [_contiguous(work, x).transpose(1, 2) for x in (work.cache.k, work.cache.v)] if case.paged else []
     return work.bind(
         lambda *qkv: attend(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2), work.q, *kv or (work.k, work.v)
     )
@@ -119,7 +125,12 @@ def _contiguous(work: Workload, pages: Tensor) -> Tensor:
 
 
 def _plain(case: Case) -> bool:
-    return not (case.step or case.rotate)
+    """A latent cache is left to FlashMLA, since the others would read it twice, or copy it for every head."""
+    return not (case.step or case.rotate or case.latent or case.top_k)
+
+
+def _latent(case: Case) -> bool:
+    return case.latent and not (case.step or case.pattern or case.quantised)
 
 
 def _unquantised(case: Case) -> bool:
@@ -152,6 +163,7 @@ PEERS = {
     "flash-attn-3": Peer(optional_peers.flash_attn_3, _no_pattern, "flash_attn_interface"),
     "flashinfer": Peer(optional_peers.flashinfer, _paged, "flashinfer", True),
     "vllm": Peer(optional_peers.vllm, _paged, "vllm", True),
+    "flash-mla": Peer(optional_peers.flash_mla, _latent, "flash_mla"),
 }
 
 

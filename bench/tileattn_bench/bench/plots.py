@@ -15,7 +15,7 @@ from tileattn_bench.plotting import COLOURS, count_axis, figure, label_points, l
 from tileattn_bench.units import format_bytes
 
 NAMES = (OURS, *(name for name in PEERS if name != "sdpa"))
-PALETTE = (*COLOURS, "#882255", "#999933", "#332288")
+PALETTE = (*COLOURS, "#882255", "#999933", "#332288", "#117733")
 USERS_COLOURS = ("#000000", "#AA4499", "#44AA99", "#661100")
 LABEL_INCHES, MAX_LABELS = 0.2, 48
 KERNEL_NAMES = {"bandwidth": "decode", "prefill": "prefill", "backward": "backward"}

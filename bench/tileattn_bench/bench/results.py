@@ -65,17 +65,17 @@ class Row:
     def analytic_bytes(self) -> int:
         """The expected peak memory: the score matrices for naive, a 16-bit cache for unfused, else the outputs."""
         case, itemsize = self.case, DTYPES[self.case.dtype].itemsize
-        kv_shape = case.kv_heads, case.dim, itemsize
+        keys_and_values = case.batch * case.seq * case.unquantised_bytes
         if self.implementation == "unfused":
-            return costs.kv_bytes(case.batch * case.seq, *kv_shape)
+            return keys_and_values
         if self.implementation == "naive" and not case.paged:
             matrices = 3 if case.kernel == "backward" else 2  # probabilities, their gradient and that of the scores
             return matrices * costs.score_bytes(case.batch, case.queries, case.seq, case.heads, itemsize)
-        if self.implementation == "naive":
-            return costs.kv_bytes(case.seq, *kv_shape)  # It gathers one sequence at a time.
-        rows = case.batch, case.queries, case.heads, case.dim, itemsize
-        gradients = costs.output_bytes(*rows) + costs.kv_bytes(case.batch * case.seq, *kv_shape)
-        return costs.output_bytes(*rows, lse=not case.paged) + (gradients if case.kernel == "backward" else 0)
+        if self.implementation == "naive":  # It gathers K and V for one sequence at a time, or for one token.
+            return min(case.seq, case.top_k or case.seq) * case.kv_heads * sum(case.dims) * itemsize
+        rows = case.batch, case.queries, case.heads
+        out = costs.output_bytes(*rows, case.dims[1], itemsize, lse=not case.paged)
+        return out + (case.kernel == "backward") * (costs.output_bytes(*rows, case.dim, itemsize) + keys_and_values)
 
 
 @dataclass(kw_only=True)

@@ -5,12 +5,14 @@ import itertools
 from typing import Any
 
 from tileattn_bench.workload import Case
+from tileattn_bench.workload.case import LATENT, MAKE_PAGED
+from tileattn_bench.workload.options import with_given
 
 Fields = dict[str, Any]
 
 K = 1024
 CACHES = (None, "fp8", "int8")
-PAGED_ONLY = ("kv_dtype", "lengths", "page_size", "layout", "scales", "rotate", "step")
+PAGED_ONLY = (*MAKE_PAGED, "lengths", "page_size", "layout", "scales", "rotate", "step")
 SMALL_HEADS = {"heads": 4, "kv_heads": 1}  # one of Llama 8B's eight groups
 MAX_CASES = 1000
 
@@ -63,12 +65,45 @@ def _on_cpu(decode_seq: int) -> dict[str, list[Fields]]:
 INTERPRETED = _on_cpu(decode_seq=K)
 EMULATED = _on_cpu(decode_seq=16 * K)  # long enough to give some keys to every program on a whole GPU
 
+# Other head dims and kinds of cache. A shape option would overwrite what they are there for, so it leaves them out.
+MLA = LATENT | {"latent": True}
+UNEQUAL_DIMS = {"dim": 192, "v_dim": 128}  # DeepSeek's, in training and prefill
+FURTHER_ON_GPU = {
+    "memory": [
+        *sweep("decode", seq=128 * K, kv_dtype=["int8", "int4"], v_dtype="int4"),
+        *sweep("decode", seq=128 * K, heads=16, kv_dtype=[None, "fp8"], **MLA),
+        *sweep("decode", seq=[16 * K, 128 * K], heads=16, top_k=2 * K, **MLA),
+    ],
+    "bandwidth": [
+        *sweep("decode", batch=64, seq=8 * K, kv_dtype=["int8", "int4"], v_dtype="int4"),
+        *sweep("decode", batch=64, seq=8 * K, **UNEQUAL_DIMS),
+        *sweep("decode", batch=16, seq=8 * K, dim=512),
+        *sweep("decode", batch=128, seq=8 * K, heads=[16, 64, 128], kv_dtype=[None, "fp8"], **MLA),
+        *sweep("decode", batch=64, seq=8 * K, top_k=2 * K),
+        *sweep("decode", batch=128, seq=8 * K, heads=128, top_k=2 * K, **MLA),
+    ],
+    "prefill": [
+        *sweep("prefill", seq=4 * K, **UNEQUAL_DIMS),
+        *sweep("prefill", seq=4 * K, dim=512),
+        *sweep("prefill", seq=8 * K, q_len=K, heads=128, top_k=2 * K, **MLA),
+    ],
+    "backward": [*sweep("backward", seq=4 * K, **UNEQUAL_DIMS), *sweep("backward", seq=K, dim=512)],
+}
+FURTHER_ON_CPU = {  # one of each kind, since each is a compilation
+    "bandwidth": [
+        *sweep("decode", batch=2, seq=K, kv_dtype="int8", v_dtype="int4", **SMALL_HEADS),
+        *sweep("decode", batch=2, seq=256, heads=16, **MLA),
+        *sweep("decode", batch=2, seq=K, top_k=256, **SMALL_HEADS),
+    ],
+    "prefill": sweep("prefill", seq=128, **UNEQUAL_DIMS, **SMALL_HEADS),
+}
+
 
 def choose_cases(tables: list[str], given: Fields, *, on_gpu: bool, emulated: bool = False) -> dict[str, list[Case]]:
     """Return each table's cases.
 
     Cache options apply to the decode cases, and to the prefill table if it is the only table. A pattern leaves out the
-    cases of the kernels that it is not for.
+    cases of the kernels that it is not for, and a latent cache leaves out the dense cases.
     """
     chosen = {}
     for table in tables:
@@ -78,8 +113,10 @@ def choose_cases(tables: list[str], given: Fields, *, on_gpu: bool, emulated: bo
             if pattern := options.get("pattern"):
                 defaults = [each for each in defaults if (each["kernel"] == "decode") == (pattern == "tree")]
             cases += _overlay(defaults, options, all_paged=len(tables) == 1 and table != "memory") if defaults else []
+        if not given:
+            cases += [Case(**each) for each in (FURTHER_ON_GPU if on_gpu else FURTHER_ON_CPU).get(table, ())]
         chosen[table] = list(dict.fromkeys(cases))
-    if not any(chosen.values()):
+    if not any(chosen.values()) and not given.get("latent"):
         raise ValueError(
             "the pattern tree needs a table with decode, and the other patterns one with prefill or backward"
         )
@@ -97,13 +134,17 @@ def _overlay(defaults: list[Fields], options: Fields, *, all_paged: bool) -> lis
     cases, errors = [], []
     for default in defaults:
         paged = all_paged or default["kernel"] == "decode"
-        fields = default | {name: value for name, value in options.items() if paged or name not in PAGED_ONLY}
+        if options.get("latent") and not paged:  # Its dims would not suit a dense call.
+            continue
+        fields = with_given(
+            default, {name: value for name, value in options.items() if paged or name not in PAGED_ONLY}
+        )
         if fields.get("kv_dtype") == fields.get("dtype", Case.dtype) and default["kernel"] == "decode":
             del fields["kv_dtype"]  # Equal cases must have equal fields, or `compare` would not match them.
         try:
             cases.append(Case(**fields | {"kernel": default["kernel"]}))
         except ValueError as error:
             errors.append(error)
-    if not cases:
+    if errors and not cases:
         raise errors[-1]
     return cases

@@ -1,7 +1,8 @@
 """Formats a run as tables that fit 120 columns."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tileattn_bench.bench.results import OURS, TABLES, Roofs, Row, Run
@@ -9,6 +10,9 @@ from tileattn_bench.executor import NO_EMULATOR
 from tileattn_bench.output import print_table
 from tileattn_bench.units import format_bytes, format_count
 from tileattn_bench.workload import KERNELS, Case
+
+Cases = dict[Case, dict[str, Row]]  # the rows of each, by implementation
+Lines = Iterator[dict[str, Any]]
 
 ABSENT = ("not installed", "unsupported")  # Such peers are listed once at the end, and not under each case.
 MEMORY_TITLES = {"prefill": "forward", "backward": "forward and backward", "decode": "decode"}
@@ -49,6 +53,7 @@ NOTES = {
     ],
     "legend": [
         "case: batch x sequence length, and how the case differs from the table's title.",
+        "Of two dims or two formats, as in 192/128 or int8/int4, the first is K's and the second V's.",
         "config: block_m x block_n / dq_block_n, w warps, s stages, p programs per SM, n splits, variant, source.",
     ],
 }
@@ -70,19 +75,16 @@ def sections(run: Run) -> Iterator[Section]:
     for kernel in KERNELS:
         cases = {case: rows for case, rows in run.cases("memory").items() if case.kernel == kernel}
         if cases:
-            lines = [_memory_line(run, label(case, cases), rows) for case, rows in cases.items()]
-            yield Section(
-                _title(f"Memory, {MEMORY_TITLES[kernel]}", cases), lines, [*NOTES["memory"], *_closest(cases)]
-            )
+            notes = [*NOTES["memory"], *_closest(cases)]
+            yield from _by_kind(f"Memory, {MEMORY_TITLES[kernel]}", cases, functools.partial(_memory_lines, run), notes)
     for table in TABLES[1:]:
         if cases := run.cases(table):
-            lines = [line for case, rows in cases.items() for line in _speed_lines(run, label(case, cases), rows)]
             decode = table == "bandwidth"
             keys = (
                 ["timed", *["bandwidth"] * decode] if run.measured else ["traced", "scratch" if decode else "rereads"]
             )
             notes = [*(note for key in keys for note in NOTES[key]), *(_closest(cases) if run.measured else ())]
-            yield Section(_title(SPEED_TITLES[table], cases), lines, notes)
+            yield from _by_kind(SPEED_TITLES[table], cases, functools.partial(_speed_lines, run), notes)
     yield Section("", [], NOTES["legend"])
     failures = run.failures()
     others = [row for row in run.rows if row.status != "ok" and row not in failures]
@@ -91,6 +93,16 @@ def sections(run: Run) -> Iterator[Section]:
         yield Section("Not measured", lines, [])
     if failures:
         yield Section("Failures", [], list(_failure_lines(failures)))
+
+
+def _by_kind(name: str, cases: Cases, lines_of: Callable[..., Lines], notes: list[str]) -> Iterator[Section]:
+    """Latent and sparse cases get sections of their own, whose titles say what their labels have no room for."""
+    kinds: dict[tuple[bool, bool], Cases] = {}
+    for case, rows in cases.items():
+        kinds.setdefault((case.latent, bool(case.top_k)), {})[case] = rows
+    for number, alike in enumerate(kinds.values(), 1):
+        lines = [line for case, rows in alike.items() for line in lines_of(label(case, alike), rows)]
+        yield Section(f"{name}: {', '.join(next(iter(alike)).phrases)}", lines, notes * (number == len(kinds)))
 
 
 def _failure_lines(failures: list[Row]) -> Iterator[str]:
@@ -103,7 +115,7 @@ def _failure_lines(failures: list[Row]) -> Iterator[str]:
         yield f"  {reason}"
 
 
-def _closest(cases: dict[Case, dict[str, Row]]) -> Iterator[str]:
+def _closest(cases: Cases) -> Iterator[str]:
     """For a table that has no room for an error column, yield a note on the error that is largest beside its limit."""
     checked = [row for rows in cases.values() for row in rows.values() if row.error is not None and row.error_limit]
     if checked:
@@ -154,15 +166,11 @@ def _what_ran(run: Run) -> Iterator[str]:
         yield f"{NO_EMULATOR} {run.fallback}"
 
 
-def _title(name: str, cases: Iterable[Case]) -> str:
-    return f"{name}: {', '.join(next(iter(cases)).phrases)}"
-
-
-def _memory_line(run: Run, name: str, rows: dict[str, Row]) -> dict[str, Any]:
+def _memory_lines(run: Run, name: str, rows: dict[str, Row]) -> Lines:
     case = next(iter(rows.values())).case
     line: dict[str, Any] = {"case": name} | ({"cache": format_bytes(case.kv_bytes)} if case.paged else {})
     for implementation in ("naive", "sdpa", OURS):
-        # SDPA cannot read an 8-bit cache, so its column shows "unfused", which dequantises and then calls SDPA.
+        # SDPA cannot read a quantised cache, so its column shows "unfused", which dequantises and then calls SDPA.
         row = rows.get(implementation) or (rows.get("unfused") if implementation == "sdpa" else None)
         if row:
             column = "sdpa/unfused" if case.paged and implementation == "sdpa" else implementation
@@ -172,10 +180,10 @@ def _memory_line(run: Run, name: str, rows: dict[str, Row]) -> dict[str, Any]:
     line |= {
         name: _bytes(row.peak_bytes) if row.status == "ok" else row.status for name, row in rows.items() if row.is_users
     }
-    return line | {"config": _config(run, rows.get(OURS))}
+    yield line | {"config": _config(run, rows.get(OURS))}
 
 
-def _speed_lines(run: Run, name: str, rows: dict[str, Row]) -> Iterator[dict[str, Any]]:
+def _speed_lines(run: Run, name: str, rows: dict[str, Row]) -> Lines:
     ours = rows[OURS].seconds if OURS in rows else None
     for row in rows.values():
         if row.status not in ABSENT:

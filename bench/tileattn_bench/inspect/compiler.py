@@ -15,7 +15,7 @@ from tileattn_bench.inspect import assembler, model, pipeline, prediction, sass
 from tileattn_bench.inspect.partitions import Body, PartitionCode, read_partitions
 from tileattn_bench.inspect.prediction import KernelPrediction
 from tileattn_bench.inspect.source_lines import Attribution, Origins
-from tileattn_bench.workload import KV_DTYPES, Case, Workload
+from tileattn_bench.workload import Case, Workload
 
 DUMPED = ("ttir", "ttgir", "llir", "ptx", "cubin")
 
@@ -114,7 +114,7 @@ def compile_candidate(candidate: Candidate, modelled: bool = False, explained: b
     case, gpu, config, dump = candidate
     with assume(gpu):
         launches = Workload(case, "meta").launches(config)
-    token_bytes = 2 * case.dim * KV_DTYPES[case.cache_dtype].itemsize if case.kernel == "decode" else None
+    token_bytes = case.row_bytes if case.kernel == "decode" else None
     return [examine(launch, gpu, token_bytes, dump, modelled, case, explained) for launch in launches]
 
 

@@ -17,7 +17,8 @@ from tileattn_bench.workload.configs import MAX_CONFIGS, config_json
 def plan(args: argparse.Namespace, gpus: list[Gpu]) -> list[Result]:
     if args.flops or args.bytes:
         raise ValueError(f"--flops and --bytes describe a kernel of your own; the shape gives those of {args.kernel}")
-    cases, grid = selection.selected_cases(args), parse_grid(args.config, args.kernel, args.variant)
+    cases = selection.selected_cases(args)
+    grid = parse_grid(args.config, cases[0].work, args.variant)
     if (count := len(gpus) * len(cases) * len(grid)) > MAX_CONFIGS:
         raise ValueError(f"GPUs, shapes and configs may span at most {MAX_CONFIGS:,} kernels, got {count:,}")
     results = []

@@ -12,9 +12,9 @@ from tileattn_bench.cards import DEFAULT_CARD, add_gpu_argument
 from tileattn_bench.inspect.workers import CORES
 from tileattn_bench.units import UnitError, parse_count
 from tileattn_bench.workload import KERNELS, Case, Workload, add_case_arguments, add_variant_argument
-from tileattn_bench.workload.options import given_fields
+from tileattn_bench.workload.options import given_fields, with_given
 
-LISTS = ("batch", "seq", "q_len", "dim", "dtype", "kv_dtype", "page_size", "layout")
+LISTS = ("batch", "seq", "q_len", "dim", "v_dim", "top_k", "dtype", "kv_dtype", "v_dtype", "page_size", "layout")
 SHAPES: dict[str, dict[str, Any]] = {
     "prefill": {"batch": 2, "seq": 8192},
     "backward": {"batch": 2, "seq": 8192},
@@ -69,13 +69,13 @@ def selected_cases(args: argparse.Namespace) -> list[Case]:
     if (count := math.prod(map(len, axes.values()))) > MAX_CASES:
         raise ValueError(f"the shape options may span at most {MAX_CASES:,} shapes, got {count:,}")
     fields = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    return list(dict.fromkeys(Case(kernel=args.kernel, **(SHAPES[args.kernel] | each)) for each in fields))
+    return list(dict.fromkeys(Case(kernel=args.kernel, **with_given(SHAPES[args.kernel], each)) for each in fields))
 
 
 def library_choice(case: Case, gpu: Gpu, variant: str | None = None) -> Choice[Any]:
     with assume(gpu):
         choice = Workload(case, "meta").choice(variant=variant)
-    if choice.kernel.work != case.kernel:
+    if choice.kernel.work != case.work:
         raise ValueError(
             f"with q_len {case.queries}, the library runs the {choice.kernel.work} kernel and not {case.kernel}; "
             f"name that kernel with --kv-dtype {case.cache_dtype} --q-len {case.queries}, or change --q-len"

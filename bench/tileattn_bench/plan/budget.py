@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tileattn_bench import costs
 from tileattn_bench.plan.model import Role, Stack
 from tileattn_bench.plan.precision import bytes_per_param
-from tileattn_bench.plan.setup import KV_ITEMSIZES, LIMITS, Setup
+from tileattn_bench.plan.setup import LIMITS, Setup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,9 +118,11 @@ def _plan(setup: Setup, *, capped: bool) -> Plan:
 
 def _entry(setup: Setup, stack: Stack, gpus: int) -> tuple[int, int]:
     """Return the size of one entry of a stack's cache, and of its scales."""
-    itemsize = KV_ITEMSIZES[setup.kv_dtype]
-    scaled = (itemsize, setup.scales) == (1, "token")
-    return stack.entry_bytes(itemsize, gpus), stack.entry_bytes(itemsize, gpus, scales=True) if scaled else 0
+    k_bits, v_bits = setup.bits
+    rows = [(stack.dim, max(k_bits, 8) if stack.index else k_bits), *[(stack.v_dim, v_bits)] * bool(stack.v_dim)]
+    values = sum(costs.row_bytes(dim, bits, token_scale=False) for dim, bits in rows)
+    scales = sum(bits < 8 or (bits, setup.scales) == (8, "token") for _, bits in rows) * costs.FP32_BYTES
+    return stack.heads_on_gpu(gpus) * values, stack.heads_on_gpu(gpus) * scales
 
 
 def _cache(setup: Setup, context: int, *, capped: bool) -> CacheBytes:
@@ -144,6 +146,7 @@ def _step(setup: Setup) -> costs.Cost | None:
     """Return the cost of one decode step.
 
     It reads the weights once, and each sequence's state and visible keys, however many pages the engine keeps.
+    Sparse attention also reads the slot of each key that was selected.
     """
     model, dtype = setup.model, setup.weight_dtype
     if not model.params or not (read := model.params_read(setup.batch)):
@@ -151,13 +154,16 @@ def _step(setup: Setup) -> costs.Cost | None:
     used = model.params * (1 - model.fraction(Role.IDLE))
     weights = used * bytes_per_param(model, dtype, Role.LINEAR, Role.EXPERT, Role.KEPT)
     weights -= (used - read) * bytes_per_param(model, dtype, Role.EXPERT)
-    sequence = model.state_bytes // setup.gpus
+    sequence, flops = model.state_bytes // setup.gpus, 2 * round(model.params_read(1) or 0)
     for stack in model.stacks:
         entries = -(-setup.context // stack.stride)
         visible = min(entries, stack.window or entries, stack.selected or entries)
         sequence += visible * sum(_entry(setup, stack, setup.gpus))
-    flops = 2 * setup.batch * round(model.params_read(1) or 0)
-    return costs.Cost(round(weights / setup.gpus) + setup.batch * sequence, flops // setup.gpus)
+        sequence += visible * stack.layers * costs.INDEX_BYTES * bool(stack.selected)
+        if not stack.index:  # With many heads on one latent, these products can take longer than reading it.
+            channels = stack.dim + (stack.v_dim or stack.dim - stack.rotary_dim)
+            flops += 2 * visible * stack.layers * (model.heads or 0) * channels
+    return costs.Cost(round(weights / setup.gpus) + setup.batch * sequence, setup.batch * flops // setup.gpus)
 
 
 def _notes(setup: Setup, fits: bool | None) -> Iterator[str]:

@@ -45,7 +45,8 @@ def attention_shape(layer: Layer) -> Stack:
     if rank := fields.count("kv_lora_rank"):
         if given := next((name for name in ("num_key_value_heads", "head_dim") if name in fields.maps[0]), None):
             raise ValueError(f"kv_lora_rank sets the size of a latent cache, so {given} cannot be given")
-        return Stack(dim=rank + fields.need("qk_rope_head_dim", least=0), window=window)
+        rotary_dim = fields.need("qk_rope_head_dim", least=0)
+        return Stack(dim=rank + rotary_dim, rotary_dim=rotary_dim, window=window)
     kv_heads, dim = _kv_heads(fields), _head_dim(fields)
     v_dim = (fields.count("v_head_dim") or dim) if compression(layer) is None else 0
     return Stack(kv_heads=kv_heads, dim=dim, v_dim=v_dim, window=window, chunked=layer.kind == CHUNKED)

@@ -28,6 +28,7 @@ SERVING = {
     "page_size": "tokens per page",
     "weight_dtype": "dtype of the weights; unless this is given, a quantised checkpoint is planned as shipped",
     "kv_dtype": "dtype of the cache",
+    "v_dtype": "dtype of the cache's V (default: that of its K)",
     "scales": "whether an 8-bit cache has a scale per token, head or tensor",
 }
 
@@ -50,13 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("serving")
     for name, text in SERVING.items():
         how = {"choices": CHOICES[name]} if name in CHOICES else {"type": parse_count, "metavar": "N"}
-        add(group, name, f"{text} (default: %(default)s)", default=getattr(Setup, name), **how)
+        default = getattr(Setup, name)
+        add(group, name, text + " (default: %(default)s)" * (default is not None), default=default, **how)
     text = f"memory set aside on each GPU for activations (default: {format_bytes(Setup.reserve)})"
     add(group, "reserve", text, default=Setup.reserve, type=parse_bytes, metavar="SIZE")
 
     group = parser.add_argument_group("extra output")
     add(group, "sweep", "double the context or the batch until it no longer fits", choices=AXES)
-    add(group, "compare", "show multi-head, grouped-query and 8-bit caches side by side", action="store_true")
+    add(group, "compare", "show multi-head, grouped-query and quantised caches side by side", action="store_true")
     add(group, "search", "find the fewest GPUs that fit, for each precision", action="store_true")
     add(group, "plot", "plot memory and throughput to .png, .svg or .pdf", type=plot_path, metavar="FILE")
 
@@ -73,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     compared = compare(setup) if args.compare else {}
     found = search(setup) if args.search else []
     if args.plot:
-        plot(args.plot, compared or {f"{setup.kv_dtype} cache": result}, args.sweep or "context")
+        plot(args.plot, compared or {f"{setup.cache_name} cache": result}, args.sweep or "context")
 
     if args.json:
         more = {

@@ -4,8 +4,6 @@ import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tileattn_bench import costs
-
 MAX_PARAMS = 10**15
 
 
@@ -24,6 +22,7 @@ class Stack:
     kv_heads: int = 1
     dim: int
     v_dim: int = 0  # 0 for a latent, which serves as both K and V, and for an index key
+    rotary_dim: int = 0  # the channels of a latent that only K has
     index: bool = False  # whether these are the keys by which sparse attention selects tokens
     window: int | None = None  # tokens that a query sees, its own included
     chunked: bool = False  # whether the window starts afresh at each multiple of its size
@@ -31,21 +30,20 @@ class Stack:
     selected: int | None = None  # entries that sparse attention reads for a query
     buffer_bytes: int = 0  # what a layer's compressor holds for one sequence, until its next entry is complete
 
-    def entry_bytes(self, itemsize: int, gpus: int = 1, *, scales: bool = False) -> int:
-        """Return the size of one entry in all the layers, or of its scales, on the fullest GPU.
+    @property
+    def latent(self) -> bool:
+        return not self.v_dim and not self.index
 
-        A KV head is never split, so heads are replicated when GPUs outnumber them.
-        """
-        heads = self.layers * -(-self.kv_heads // gpus)
-        if scales:
-            return costs.scale_bytes(1, heads) // (1 if self.v_dim else 2)
-        return heads * (self.dim + self.v_dim) * itemsize
+    def heads_on_gpu(self, gpus: int) -> int:
+        """Return the KV heads of all the layers on the fullest GPU. A head is never split, and may be replicated."""
+        return self.layers * -(-self.kv_heads // gpus)
 
     def __str__(self) -> str:
         dims = self.dim if self.dim == self.v_dim else f"{self.dim} (K) and {self.v_dim} (V)"
         single = f"{'an index key' if self.index else 'a latent'} of {self.dim}"
         text = f"{self.layers} layers with " + (f"{self.kv_heads} KV heads of dim {dims}" if self.v_dim else single)
         text += f" per {self.stride} tokens" if self.stride > 1 else ""
+        text += f", top {self.selected:,}" if self.selected else ""
         return text + (f", {'chunks of' if self.chunked else 'window'} {self.window:,}" if self.window else "")
 
 

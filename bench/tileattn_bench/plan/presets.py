@@ -17,6 +17,14 @@ def _widths(hidden: int, mlp: int, vocabulary: int) -> dict[str, Any]:
     return {"hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
 
 
+_DEEPSEEK_V3 = (
+    _config("deepseek_v3", 61, 128, 128, 64, 163_840, num_experts=256, num_experts_per_tok=8)
+    | _widths(7168, 18_432, 129_280)
+    | {"moe_intermediate_size": 2048, "n_shared_experts": 1, "first_k_dense_replace": 3}
+    | {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+)
+
 DEFAULT_PRESET = "llama-3.1-8b"
 PRESETS = {
     "llama-2-7b": ModelSource(_config("llama", 32, 32, 32, 128, 4096) | _widths(4096, 11_008, 32_000)),
@@ -35,12 +43,8 @@ PRESETS = {
         | {"sliding_window": 128, "sliding_window_pattern": 2, "quantization_config": {"quant_method": "mxfp4"}},
         116_829_156_672,
     ),
-    "deepseek-v3": ModelSource(
-        _config("deepseek_v3", 61, 128, 128, 64, 163_840, num_experts=256, num_experts_per_tok=8)
-        | _widths(7168, 18_432, 129_280)
-        | {"moe_intermediate_size": 2048, "n_shared_experts": 1, "first_k_dense_replace": 3}
-        | {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-        | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
-        671_026_404_352,
+    "deepseek-v3": ModelSource(_DEEPSEEK_V3, 671_026_404_352),
+    "deepseek-v3.2": ModelSource(
+        _DEEPSEEK_V3 | {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
     ),
 }

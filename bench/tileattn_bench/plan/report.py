@@ -34,7 +34,7 @@ def print_plan(result: Plan) -> None:
     sizes = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     print(f"{model.name}:", "; ".join(filter(None, [sizes, *map(str, model.stacks)])))
     print(f"{hardware(setup)}, batch {setup.batch:,}, context {setup.context:,}, ", end="")
-    print(f"{precision(setup)} weights, {setup.kv_dtype} cache in pages of {setup.page_size:,}\n")
+    print(f"{precision(setup)} weights, {setup.cache_name} cache in pages of {setup.page_size:,}\n")
 
     notes = list(result.notes)
     versions = {"": result}
@@ -70,7 +70,7 @@ def print_sweep(results: Sequence[Plan], over: str) -> None:
 
 def print_search(results: Sequence[Plan], setup: Setup) -> None:
     rows = [
-        {"GPUs": each.setup.gpus, "weights": precision(each.setup), "cache": each.setup.kv_dtype}
+        {"GPUs": each.setup.gpus, "weights": precision(each.setup), "cache": each.setup.cache_name}
         | _totals(each) | {"largest batch": each.largest_batch} | _speeds(each)
         for each in results
     ]  # fmt: skip

@@ -10,10 +10,11 @@ from tileattn_bench.plan.model import Model, whole_number
 from tileattn_bench.plan.precision import SHIPPED, WEIGHT_BITS
 from tileattn_bench.units import LARGEST
 
-KV_ITEMSIZES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "e5m2": 1, "int8": 1}
+KV_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "e5m2": 8, "int8": 8, "int4": 4}
 CHOICES = {
     "weight_dtype": (*WEIGHT_BITS, SHIPPED),
-    "kv_dtype": tuple(KV_ITEMSIZES),
+    "kv_dtype": tuple(KV_BITS),
+    "v_dtype": tuple(KV_BITS),
     "scales": ("token", "head", "tensor"),
 }
 LIMITS = {"context": 2**32, "batch": 2**32, "gpus": 2**12, "page_size": 2**24}
@@ -35,8 +36,10 @@ class Setup:
         gpus: The number of GPUs, in tensor parallel.
         weight_dtype: "fp32", "bf16", "fp16", "fp8", "int8", "fp4", "int4" or "shipped". If it is not given, a
             quantised checkpoint is planned as shipped and any other in bf16.
-        kv_dtype: "fp32", "bf16", "fp16", "fp8", "e5m2" or "int8".
-        scales: An 8-bit cache has one scale per "token", "head" or "tensor". Only per-token scales are counted.
+        kv_dtype: "fp32", "bf16", "fp16", "fp8", "e5m2", "int8" or "int4". A latent cache needs at least 8 bits.
+        v_dtype: V's format, if it differs from K's. A latent cache has none.
+        scales: An 8-bit cache has one scale per "token", "head" or "tensor". Only per-token scales are counted, which
+            int4 always has.
         page_size: Tokens per page.
         reserve: The bytes set aside on each GPU for activations and the CUDA context.
         measured_bandwidth: A measured bandwidth in bytes per second, for a second bound on the speed.
@@ -50,6 +53,7 @@ class Setup:
     gpus: int = 1
     weight_dtype: str = _Default("bf16")
     kv_dtype: str = "bf16"
+    v_dtype: str | None = None
     scales: str = "token"
     page_size: int = 16
     reserve: int = 2 * 10**9
@@ -60,8 +64,10 @@ class Setup:
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must come from {maker}, got {getattr(self, name)!r}")
         for name, accepted in CHOICES.items():
-            if getattr(self, name) not in accepted:
+            if getattr(self, name) not in (*accepted, *[None] * (name == "v_dtype")):
                 raise ValueError(f"{name} must be one of {', '.join(accepted)}, got {getattr(self, name)!r}")
+        if any(stack.latent for stack in self.model.stacks) and (self.cache_name not in KV_BITS or self.bits[0] < 8):
+            raise ValueError(f"a latent cache has one format, of at least 8 bits, got {self.cache_name}")
         if isinstance(self.weight_dtype, _Default) and self.model.shipped:
             object.__setattr__(self, "weight_dtype", SHIPPED)
         if self.weight_dtype == SHIPPED and self.model.unsized and self.model.params:
@@ -72,6 +78,16 @@ class Setup:
         for name, value in (sizes | {"measured_bandwidth": self.measured_bandwidth}).items():
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive, got {value!r}")
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Those of a stored value of K, and of V."""
+        return KV_BITS[self.kv_dtype], KV_BITS[self.v_dtype or self.kv_dtype]
+
+    @property
+    def cache_name(self) -> str:
+        """As in "int8", or "int8/int4" if V's format differs."""
+        return self.kv_dtype + f"/{self.v_dtype}" * (self.v_dtype not in (None, self.kv_dtype))
 
     def at(self, axis: str, value: Any) -> "Setup":
         """Return a copy in which the field `axis` is `value`."""

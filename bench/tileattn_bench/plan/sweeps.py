@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tileattn_bench.plan.budget import Plan, plan
 from tileattn_bench.plan.precision import bytes_per_param
-from tileattn_bench.plan.setup import KV_ITEMSIZES, LIMITS, Setup
+from tileattn_bench.plan.setup import LIMITS, Setup
 
 # For each axis: where a sweep starts, where it ends if nothing is known to fit, and the furthest that it goes.
 AXES = {"context": (1024, 2**17, 2**24), "batch": (1, 64, 2**16)}
@@ -37,17 +37,18 @@ def sweep(setup: Setup, over: str) -> list[Plan]:
 
 
 def compare(setup: Setup) -> dict[str, Plan]:
-    """Plan the same weights with multi-head attention, with grouped-query attention, and with that in an 8-bit cache.
+    """Plan the same weights with multi-head attention, with grouped-query attention, and with a quantised cache.
 
     Args:
-        setup: The scenario. A model with latent attention is compared only with its 8-bit version.
+        setup: The scenario. The quantised cache is its own if it has one, and otherwise INT8. A model with latent
+            attention is compared only with its quantised version.
 
     Returns:
         The plans by name, such as "multi-head", "grouped-query" and "grouped-query, int8".
     """
     model, heads = setup.model, setup.model.heads
-    wide = replace(setup, kv_dtype=setup.kv_dtype if KV_ITEMSIZES[setup.kv_dtype] > 1 else "bf16")
-    narrow = setup.kv_dtype if KV_ITEMSIZES[setup.kv_dtype] == 1 else "int8"
+    quantised = min(setup.bits) <= 8
+    wide, narrow = (_with_cache(setup, "bf16"), setup) if quantised else (setup, _with_cache(setup, "int8"))
 
     def regrouped(kv_heads: int) -> Setup:
         stacks = tuple(replace(stack, kv_heads=kv_heads) if stack.v_dim else stack for stack in model.stacks)
@@ -65,9 +66,8 @@ def compare(setup: Setup) -> dict[str, Plan]:
         group = next(size for size in (*range(USUAL_GROUP, heads), heads) if heads % size == 0)
         variants = {"multi-head": wide, "grouped-query": regrouped(heads // group)}
     name, last = list(variants.items())[-1]
-    return {
-        name: plan(each) for name, each in (variants | {f"{name}, {narrow}": replace(last, kv_dtype=narrow)}).items()
-    }
+    variants[f"{name}, {narrow.cache_name}"] = replace(narrow, model=last.model)
+    return {name: plan(each) for name, each in variants.items()}
 
 
 def search(setup: Setup) -> list[Plan]:
@@ -87,11 +87,15 @@ def search(setup: Setup) -> list[Plan]:
     weights = {
         round(8 * bytes_per_param(setup.model, name)): name for name in ("bf16", "fp8", "int4", setup.weight_dtype)
     }
-    caches = {KV_ITEMSIZES[name]: name for name in ("bf16", "int8", setup.kv_dtype)}
+    caches = {each.bits: each for each in (_with_cache(setup, "bf16"), _with_cache(setup, "int8"), setup)}
     found = []
     for _, weight_dtype in sorted(weights.items(), reverse=True):
-        for _, kv_dtype in sorted(caches.items(), reverse=True):
-            plans = (plan(replace(setup, weight_dtype=weight_dtype, kv_dtype=kv_dtype, gpus=gpus)) for gpus in counts)
+        for _, cached in sorted(caches.items(), reverse=True):
+            plans = (plan(replace(cached, weight_dtype=weight_dtype, gpus=gpus)) for gpus in counts)
             if fewest := next((each for each in plans if each.fits), None):
                 found.append(fewest)
     return sorted(found, key=lambda each: each.setup.gpus)
+
+
+def _with_cache(setup: Setup, dtype: str) -> Setup:
+    return replace(setup, kv_dtype=dtype, v_dtype=None)

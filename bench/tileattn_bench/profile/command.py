@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     case = _case(args, device)
     try:
         with progress(None, "warming up", 2) as bar:
-            call = _call(Workload(case, device), args.impl, parse_config(args.config or "", case.kernel, args.variant))
+            call = _call(Workload(case, device), args.impl, parse_config(args.config or "", case.work, args.variant))
             if args.execution.executor != "interpreter":
                 call()  # This warm-up compiles the kernels and allocates any lasting workspaces.
             bar.update()
@@ -89,7 +89,7 @@ def _case(args: argparse.Namespace, device: torch.device) -> Case:
         raise ValueError("--snapshot records CUDA's allocator, and there is no GPU; --trace works without one")
     heads = args.heads or args.kv_heads or CPU_HEADS
     case = case_from(args, args.kernel, seq=CPU_SEQ, heads=heads, kv_heads=heads)
-    inputs = costs.kv_bytes(case.batch * max(case.seq, case.page_size), case.heads, case.dim, 2)
+    inputs = costs.kv_bytes(case.batch * max(case.seq, case.page_size), case.heads, max(case.dims), 2)
     if max(inputs, _score_bytes(case)) > MAX_CPU_BYTES:
         raise ValueError(f"{case} is too large with no GPU; `tileattn plan` gives sizes without running anything")
     return case

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cases = selection.selected_cases(args)
-    grid = parse_grid(args.config, args.kernel, args.variant)  # bad input is refused before any file is touched
+    grid = parse_grid(args.config, cases[0].work, args.variant)  # bad input is refused before any file is touched
     if args.plot and len(cases) > MAX_PANELS:
         raise ValueError(f"--plot draws at most {MAX_PANELS} shapes, got {len(cases)}")
     gpu, named = _card(), next(iter(selection.named_gpus(args)), None)

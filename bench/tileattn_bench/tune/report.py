@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
+from tileattn.formats import INT4
 from tileattn.planning.buckets import Bucket
 from tileattn.planning.registry import kernel_of
 from tileattn.runtime.gpu import KIB
@@ -13,7 +14,7 @@ from tileattn_bench.tune import heat_map
 from tileattn_bench.tune.agreement import agreement_of
 from tileattn_bench.tune.search import Search
 from tileattn_bench.tune.trial import Trial, by_model, by_time
-from tileattn_bench.workload import KV_DTYPES, format_config
+from tileattn_bench.workload import format_config
 from tileattn_bench.workload.configs import config_json
 
 SHOWN = 10
@@ -93,7 +94,8 @@ def _about_rival(rival: Trial, timed: list[Trial]) -> str:
 
 def as_json(bucket: Bucket, search: Search) -> dict[str, Any]:
     trials, agreement = search.trials, agreement_of(search.trials)
-    modelled, kv_dtype = by_model(trials), str(KV_DTYPES[search.case.cache_dtype]).removeprefix("torch.")
+    modelled, stored = by_model(trials), search.case.formats[0]
+    kv_dtype = stored.name if stored is INT4 else str(stored.dtype).removeprefix("torch.")
     names = {"kernel": kernel_of(trials[0].config).name, "kv_dtype": kv_dtype}
     untimed = dict.fromkeys(trial.config for trial in modelled + trials if trial.waiting)
     return {

@@ -17,7 +17,7 @@ from tileattn.runtime.gpu import Gpu
 from tileattn.runtime.occupancy import MAX_REGISTERS, TENSOR_MEMORY_COLUMNS, WARP_SIZE
 from tileattn_bench.inspect.selection import library_choice
 from tileattn_bench.tune.trial import Trial
-from tileattn_bench.workload import KV_DTYPES, Case, Override
+from tileattn_bench.workload import Case, Override
 from tileattn_bench.workload.configs import combinations
 
 TENSOR_MEMORY_ROWS = 128
@@ -69,7 +69,7 @@ def pruned(trials: list[Trial], case: Case, gpu: Gpu) -> list[Trial]:
 def min_shared_bytes(case: Case, config: Any) -> int:
     """Return the shared memory of the pipeline's K and V buffers alone, which is a lower bound."""
     buffers = (config.num_stages - 1) // (2 if case.paged else 1)
-    return buffers * 2 * config.block_n * case.dim * KV_DTYPES[case.cache_dtype].itemsize
+    return buffers * config.block_n * case.row_bytes
 
 
 def why_it_cannot_fit(case: Case, config: Any, gpu: Gpu) -> str | None:
@@ -78,8 +78,8 @@ def why_it_cannot_fit(case: Case, config: Any, gpu: Gpu) -> str | None:
         return None
     if min_shared_bytes(case, config) > gpu.shared_bytes:
         return "its tiles exceed shared memory"
-    accumulators = 2 if case.kernel == "backward" else 1
-    floats = config.block_m * (accumulators * next_power_of_2(case.dim) + config.block_n)
+    dk = case.dim if case.kernel == "backward" else 0
+    floats = config.block_m * (dk + next_power_of_2(case.dims[1]) + config.block_n)
     room = config.num_warps * WARP_SIZE * MAX_REGISTERS
     if gpu.arch // 10 == 10:
         room += TENSOR_MEMORY_ROWS * TENSOR_MEMORY_COLUMNS

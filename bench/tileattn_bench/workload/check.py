@@ -8,6 +8,7 @@ from torch import Tensor
 
 import tileattn_ref
 from tileattn_bench.workload.inputs import Workload
+from tileattn_bench.workload.top_k import chosen_mask
 from tileattn_ref import tolerance
 from tileattn_ref.cache import read, write
 
@@ -61,17 +62,19 @@ class Check:
         """
         work, case = self.workload, self.workload.case
         backward = case.kernel == "backward"
-        q, k, v = (
-            x.double().requires_grad_(backward)
-            for x in (self._sample(work.q, i), self._keys(i, "k", dtype), self._keys(i, "v", dtype))
-        )
+        k = self._keys(i, "k", dtype)
+        v = k[..., : case.v_dim] if case.latent else self._keys(i, "v", dtype)
+        q, k, v = (x.double().requires_grad_(backward) for x in (self._sample(work.q, i), k, v))
+        chosen = chosen_mask(len(k), len(q), case.top_k, work.device) if case.top_k else None
         heads = torch.arange(case.heads, device=work.device).view(case.kv_heads, -1)[self._heads].flatten()
         outs, step = [], max(1, MAX_SCORES // (len(k) * q.shape[1]))
         for first in range(0, len(q), step):
             rows = slice(first, min(first + step, len(q)))
             keys = slice(len(k) - len(q) + rows.stop if case.causal else len(k))
             inputs = (x[None].to(dtype) for x in (q[rows], k[keys], v[keys]))
-            out = tileattn_ref.attention(*inputs, **work.dense_options(heads, rows, keys.stop))[0]
+            options = work.dense_options(heads, rows, keys.stop)
+            options |= {} if chosen is None else {"mask": chosen[rows, keys]}
+            out = tileattn_ref.attention(*inputs, **options)[0]
             if backward:
                 out.backward(self._sample(work.grad, i)[rows].to(dtype))
             outs.append(out.detach())
@@ -87,8 +90,8 @@ class Check:
         pages = work.block_table[i, : math.ceil(length / case.page_size)].long()
         stored = getattr(work.cache, name)[:, :, self._heads][pages]  # A copy: the append must not change the cache.
         if scale is not None:
-            scale = scale.expand(work.cache.k.shape[:3])[:, :, self._heads]
-            scale = scale[pages] if case.scales == "token" else scale[0, 0]
+            each = scale.expand(work.cache.k.shape[:3])[:, :, self._heads]
+            scale = each[pages] if scale.ndim == 3 else each[0, 0]
         slots = torch.arange(length, device=work.device)
         if case.step:
             write(stored, slots[-case.queries :], given, scale, case.rotate, None)

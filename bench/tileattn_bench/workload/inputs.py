@@ -12,14 +12,17 @@ from torch import Tensor
 import tileattn
 import tileattn_ref
 from tileattn.config import Config
+from tileattn.formats import INT4, CacheFormat
 from tileattn.planning.kernel import Choice
 from tileattn.planning.registry import kernel_for
 from tileattn.planning.select import choices
 from tileattn.runtime import Launch, record
 from tileattn.runtime.gpu import assume, gpu_of
-from tileattn_bench.workload.case import DTYPES, KV_DTYPES, Case
+from tileattn_bench.workload.case import DTYPES, Case
 from tileattn_bench.workload.configs import Override
 from tileattn_bench.workload.patterns import Pattern
+from tileattn_bench.workload.top_k import chosen_positions
+from tileattn_ref.cache import slots_of
 
 Call = Callable[[], Any]  # It returns the output, or for backward (dq, dk, dv)
 
@@ -29,18 +32,26 @@ L2_MULTIPLE, MAX_COPIES = 4, 512
 
 
 class Workload:
-    """Holds q, and k and v (for `step`, the new tokens). Paged cases add `cache`, `block_table` and `seq_lens`."""
+    """Holds q, and k and v (for `step`, the new tokens).
+
+    Paged cases add `cache`, `block_table` and `seq_lens`, and sparse ones `slots`.
+    """
 
     def __init__(self, case: Case, device: torch.device | str, seed: int = 0) -> None:
         self.case, self.device = case, torch.device(device)
         self._generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
         self.q = self._random(case.batch, case.queries, case.heads, case.dim)
         tokens = case.queries if case.paged else case.seq
-        self.k, self.v = (self._random(case.batch, tokens, case.kv_heads, case.dim) for _ in "kv")
+        self.k, self.v = (self._random(case.batch, tokens, case.kv_heads, dim) for dim in case.dims)
         if case.kernel == "backward":
-            self.grad = self._random(*self.q.shape)
+            self.grad = self._random(*self.out_shape)
         if case.paged:
             self._make_cache()
+        self.slots = self._choose_slots(case.top_k) if case.top_k else None
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:-1], self.case.dims[1]
 
     @property
     def pattern(self) -> Pattern | None:
@@ -65,21 +76,30 @@ class Workload:
         }
         if not case.paged:
             return self.bind(functools.partial(tileattn.attention, **options), self.q, self.k, self.v)
+        if case.top_k:
+            return self.bind_sparse(functools.partial(tileattn.sparse_attention, **options), self.cache)
         operation: Callable[..., Any] = tileattn.decode_step if case.step else tileattn.paged_attention
-        new = (self.k, self.v) if case.step else ()
         paging = self.cache, self.block_table, self.seq_lens
-        return functools.partial(operation, self.q, *new, *paging, max_seqlen_k=case.seq, **options)
+        return functools.partial(operation, self.q, *self._new_tokens(), *paging, max_seqlen_k=case.seq, **options)
 
     def reference(self) -> Call:
         """Return the same call on the naive reference, in the inputs' dtype."""
         case = self.case
         if not case.paged:
             return self.bind(functools.partial(tileattn_ref.attention, **self.dense_options()), self.q, self.k, self.v)
+        cache = self.cache
+        options = self.options()
+        options |= {"k_scale": cache.k_scale, "v_scale": cache.v_scale, "rotate": case.rotate}
+        if case.top_k:
+            return self.bind_sparse(functools.partial(tileattn_ref.sparse_attention, **options), cache.k, cache.v)
         operation: Callable[..., Tensor] = tileattn_ref.decode_step if case.step else tileattn_ref.paged_attention
-        new = (self.k, self.v) if case.step else ()
-        paging = self.cache.k, self.cache.v, self.block_table, self.seq_lens
-        cache_options = {"k_scale": self.cache.k_scale, "v_scale": self.cache.v_scale, "rotate": case.rotate}
-        return functools.partial(operation, self.q, *new, *paging, **cache_options, **self.options())
+        paging = cache.k, cache.v, self.block_table, self.seq_lens
+        return functools.partial(operation, self.q, *self._new_tokens(), *paging, **options)
+
+    def bind_sparse(self, attend: Callable[..., Tensor], *cache: Any) -> Call:
+        """Return a call of `attend(q, *cache, slots)`, with the batch's tokens end to end."""
+        q, shape = self.q.flatten(0, 1), self.out_shape
+        return lambda: attend(q, *cache, self.slots).view(shape)
 
     def bind(self, attend: Callable[..., Tensor], *qkv: Tensor) -> Call:
         """Return a call of `attend` on `qkv`, or for backward a call that computes its gradients."""
@@ -116,6 +136,17 @@ class Workload:
             return None
         return dataclasses.replace(self.choice(variant=override.variant).config, **override.settings)
 
+    def _new_tokens(self) -> tuple[Tensor | None, ...]:
+        return (self.k, None if self.case.latent else self.v) if self.case.step else ()
+
+    def _choose_slots(self, top_k: int) -> Tensor:
+        case = self.case
+        slots = torch.empty(case.batch, case.queries, top_k, dtype=torch.int32, device=self.device)
+        for i, length in enumerate(case.seq_lens if self._generator else ()):
+            positions = chosen_positions(length, case.queries, top_k, self.device)
+            slots[i] = slots_of(self.block_table[i], positions, case.page_size).masked_fill(positions < 0, -1)
+        return slots.flatten(0, 1)
+
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=DTYPES[self.case.dtype])
 
@@ -129,13 +160,19 @@ class Workload:
             table[torch.arange(shape[1]) < page_counts[:, None]] = shuffled
         self.block_table, self.seq_lens = table.to(self.device), lengths.to(self.device)
 
-        dtype = KV_DTYPES[case.cache_dtype]
+        widths = [stored.row_bytes(dim) for dim, stored in case.stored]
         if case.layout == "vllm":
-            k, v = self._pages(pages, dtype, 2 * case.dim).chunk(2, dim=-1)
+            rows = self._pages(pages, torch.uint8, sum(widths)).split(widths, dim=-1)
         else:
-            k, v = (self._pages(pages, dtype, case.dim) for _ in "kv")
-        k_scale, v_scale = self._fill(k), self._fill(v)
-        self.cache = tileattn.PagedKV(k, v, k_scale=k_scale, v_scale=v_scale, rotate=case.rotate)
+            rows = tuple(self._pages(pages, torch.uint8, width) for width in widths)
+        (k, k_scale), *values = (self._fill(x, *stored) for x, stored in zip(rows, case.stored, strict=True))
+        if case.latent:
+            self.cache = tileattn.PagedKV.latent(k, case.dims[1], kv_scale=k_scale)
+            return
+        [(v, v_scale)], (k_format, v_format) = values, (each.name if each is INT4 else None for each in case.formats)
+        self.cache = tileattn.PagedKV(
+            k, v, k_scale=k_scale, v_scale=v_scale, rotate=case.rotate, k_format=k_format, v_format=v_format
+        )
 
     def _pages(self, pages: int, dtype: torch.dtype, *row: int) -> Tensor:
         """Return an empty (pages, page_size, kv_heads, *row) tensor with the case's memory layout."""
@@ -144,26 +181,25 @@ class Workload:
             return empty(pages, case.page_size, case.kv_heads, *row)
         return empty(pages, case.kv_heads, case.page_size, *row).transpose(1, 2)
 
-    def _fill(self, stored: Tensor) -> Tensor | None:
-        """Fill K or V with standard normal values, and return their scales if the cache is quantised."""
-        case = self.case
-        if not case.quantised:
-            stored.normal_(generator=self._generator)
-            return None
-        if case.scales == "token":
+    def _fill(self, rows: Tensor, dim: int, stored_as: CacheFormat) -> tuple[Tensor, Tensor | None]:
+        """Fill the bytes of K or V with standard normal values. Return it in its dtype, with any scales."""
+        case, stored = self.case, rows.view(stored_as.dtype)
+        if not stored_as.quantised:
+            return stored.normal_(generator=self._generator), None
+        if token_scales := case.has_token_scales(stored_as):
             scale = self._pages(len(stored), torch.float32)
         else:
             count = case.kv_heads if case.scales == "head" else 1
-            scale = torch.full((count,), FIXED_SCALES[case.cache_dtype], device=self.device)
+            scale = torch.full((count,), FIXED_SCALES[stored_as.name], device=self.device)
         step = max(1, FILL_ELEMENTS // stored[0].numel())
         for first in range(0, len(stored) if self._generator else 0, step):
             part = slice(first, first + step)
-            values = self._random(*stored[part].shape)
-            if case.scales == "token":
+            values = self._random(*stored[part].shape[:-1], dim)
+            if token_scales:
                 stored[part], scale[part] = tileattn_ref.quantize(values, stored.dtype)
             else:
                 stored[part] = tileattn_ref.quantize(values, stored.dtype, scale)[0]
-        return scale
+        return stored, scale
 
 
 def cold_l2_copies(case: Case, device: torch.device | str) -> Sequence[Workload]:

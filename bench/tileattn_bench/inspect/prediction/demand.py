@@ -122,8 +122,11 @@ def _decode(choice: Choice[Any], case: Case, programs: int) -> Demand:
     problem, config, lengths = choice.problem, choice.config, _lengths(choice, case)
     if not len(lengths):
         return even_demand(programs, 0, 0)
-    rows = case.queries * problem.group
-    tiles = key_tiles(problem, case.queries, lengths, rows, config.block_n)[:, 0]
+    rows = problem.q_size * problem.group
+    if case.top_k:  # Its one loop masks every tile, and stands as the inner loop.
+        tiles = np.tile([cdiv(case.top_k, config.block_n), 0], (problem.batch, 1))
+    else:
+        tiles = key_tiles(problem, case.queries, lengths, rows, config.block_n)[:, 0]
     costs, items = tiles.sum(1) + 1, problem.kv.kv_heads * cdiv(rows, config.block_m)
     line, longest = items * int(costs.sum()), int(costs.max())
     share = max(cdiv(line, programs), MIN_SPLIT.value)
@@ -136,17 +139,30 @@ def _decode(choice: Choice[Any], case: Case, programs: int) -> Demand:
         starts, most_splits = items * len(costs) + cuts, min(cdiv(longest, share) + 1, cuts + 1)
     working = cdiv(line, share)
     each = np.array([*(items * tiles.sum(0) * share / line), 1, max(starts * share / line - 1, 0)])
-    # The items of one KV head seldom read the same keys at the same time.
-    once = case.cost.bytes * lengths.sum() / sum(case.seq_lens)
+    memory, cached = _decode_traffic(choice, case, lengths, items // problem.kv.kv_heads)
     return _alike(
         working,
         each,
-        once if once <= choice.gpu.l2_bytes else once * items / problem.kv.kv_heads,
+        memory,
         tile_bytes=config.block_n * _key_bytes(choice),
         item_bytes=min(rows, config.block_m) * (problem.kv.qk_dim + problem.kv.v_dim) * problem.dtype.itemsize,
-        cached=False,
+        cached=cached,
         merge_levels=math.ceil(math.log(most_splits, fan_in(config.block_m, choice.spec.v.block_d))),
     )
+
+
+def _decode_traffic(choice: Choice[Any], case: Case, lengths: np.ndarray, row_tiles: int) -> tuple[float, bool]:
+    """Return the bytes that pass to or from memory, and whether most tiles come from L2.
+
+    The items that share keys seldom read them at the same time, so L2 serves them only if it holds all the keys.
+    """
+    once, l2_bytes = case.cost.bytes * lengths.sum() / sum(case.seq_lens), choice.gpu.l2_bytes
+    if not case.top_k:
+        return once if once <= l2_bytes else once * row_tiles, False
+    loaded = row_tiles * case.cost.flops // case.per_token.pair_flops() * case.per_token.key_bytes
+    if case.kv_bytes <= l2_bytes:
+        return once, loaded > 2 * case.kv_bytes
+    return once - case.kv_bytes + loaded, False
 
 
 def _alike(jobs: int, each: np.ndarray, memory_bytes: float, **more: Any) -> Demand:
@@ -168,15 +184,16 @@ def _lengths(choice: Choice[Any], case: Case) -> np.ndarray:
 
 def _key_bytes(choice: Choice[Any]) -> int:
     kv = choice.problem.kv
-    return token_bytes(kv) + FP32_BYTES * (kv.k_token_scales + kv.v_token_scales)
+    return token_bytes(kv) + FP32_BYTES * (kv.k_token_scales + (kv.v_token_scales and not kv.latent))
 
 
 def _side_bytes(name: str, case: Case) -> int:
     """Return the bytes that one of the small kernels with no config moves."""
-    size, channels = DTYPES[case.dtype].itemsize, case.batch * case.queries * case.dim
-    per_channel = {
-        "prepare_backward_kernel": case.heads * (2 * size + FP32_BYTES),  # the output, its gradient, and zeros for dq
-        "round_dq_kernel": case.heads * (FP32_BYTES + size),
-        "append_kernel": case.kv_heads * 4 * size,
+    size, (dim, v_dim) = DTYPES[case.dtype].itemsize, case.dims
+    per_token = {
+        # the output, its gradient, and zeros for dq
+        "prepare_backward_kernel": case.heads * (2 * v_dim * size + dim * FP32_BYTES),
+        "round_dq_kernel": case.heads * dim * (FP32_BYTES + size),
+        "append_kernel": case.unquantised_bytes + case.per_token.key_bytes,
     }
-    return channels * per_channel.get(name, 0)
+    return case.batch * case.queries * per_token.get(name, 0)

@@ -106,5 +106,4 @@ def _laps(pieces: Pieces, lap_flops: int, work: Cost) -> float:
 def _useful(case: Case) -> tuple[str, float]:
     if case.kernel == "decode":
         return "KiB", case.kv_bytes / KIB
-    products = 5 if case.kernel == "backward" else 2
-    return "1,024 scores", case.cost.flops / (2 * products * case.dim) / 1024
+    return "1,024 scores", case.heads * case.cost.flops / case.per_token.pair_flops(case.kernel == "backward") / 1024
