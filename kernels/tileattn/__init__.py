@@ -19,6 +19,7 @@ from tileattn.api.sparse import sparse_attention
 from tileattn.api.tile_mask import TileMask
 from tileattn.config import BackwardConfig, DecodeConfig, PrefillConfig
 from tileattn.planning.kernels.hopper_backward import HopperBackwardConfig
+from tileattn.planning.kernels.hopper_decode import HopperDecodeConfig
 from tileattn.planning.kernels.hopper_prefill import HopperPrefillConfig
 
 # Released pickles and imports name these modules without the "api", and torch.load's allow-list goes by that name.
@@ -30,6 +31,7 @@ __all__ = [
     "BackwardConfig",
     "DecodeConfig",
     "HopperBackwardConfig",
+    "HopperDecodeConfig",
     "HopperPrefillConfig",
     "OutOfPages",
     "PagePool",

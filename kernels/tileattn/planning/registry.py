@@ -7,10 +7,12 @@ from tileattn.planning.kernel import Kernel
 from tileattn.planning.kernels.backward import Backward
 from tileattn.planning.kernels.decode import Decode
 from tileattn.planning.kernels.hopper_backward import HopperBackward
+from tileattn.planning.kernels.hopper_decode import HopperDecode
 from tileattn.planning.kernels.hopper_prefill import HopperPrefill
 from tileattn.planning.kernels.prefill import Prefill
 
 KERNELS: list[Kernel[Any]] = [
+    HopperDecode(),
     Decode(),
     HopperPrefill(),
     Prefill(),

@@ -44,6 +44,14 @@ E4M3_TO_BF16 = gl.constexpr("""{
     mul.bf16x2 $0, low, factor;
     mul.bf16x2 $1, high, factor; }""")
 
+E4M3_TO_FP16 = gl.constexpr("""{
+    .reg .b16 low, high;
+    mov.b32 {low, high}, $2;
+    cvt.rn.f16x2.e4m3x2 $0, low;
+    cvt.rn.f16x2.e4m3x2 $1, high; }""")
+
+E5M2_TO_FP16 = gl.constexpr("prmt.b32 $0, $2, 0, 0x1404; prmt.b32 $1, $2, 0, 0x3424;")
+
 
 @gluon.constexpr_function
 def code_unit(codec: Codec, dtype: gl.dtype) -> float:
@@ -69,3 +77,16 @@ def unpack_in_order(codes: gl.tensor, codec: gl.constexpr, dtype: gl.constexpr) 
         if dtype == gl.bfloat16:
             values = values.to(gl.float32).to(dtype)  # the direct conversion is a slow one for each value
     return values
+
+
+@gluon.jit
+def unpack_words(words: gl.tensor, codec: gl.constexpr) -> gl.tensor:
+    """Turn each int32 of four codes into two of fp16 pairs. Unlike bytes, words go round a loop with no shuffling."""
+    ptx: gl.constexpr = _to_fp16(codec)
+    low, high = gl.inline_asm_elementwise(ptx, "=r,=r,r", [words], (gl.int32, gl.int32), is_pure=True, pack=1)
+    return gl.join(low, high).reshape([words.shape[0], 2 * words.shape[1]])
+
+
+@gluon.constexpr_function
+def _to_fp16(codec: Codec) -> str:
+    return {0: INT8_TO_FP16, 3: E4M3_TO_FP16, 2: E5M2_TO_FP16}[codec.mantissa_bits].value

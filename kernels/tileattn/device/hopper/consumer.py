@@ -10,24 +10,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from tileattn.device.common.coordinates import Coordinates
 from tileattn.device.common.dropout import amplify, drop, keeps, load_seed
-from tileattn.device.common.masks import visible
-from tileattn.device.common.scores import Scoring, load_bias, load_per_head, modify_scores, score_factor
+from tileattn.device.common.scores import Scoring, load_bias, load_per_head
 from tileattn.device.common.sequences import Batch, Rows, Sequence
-from tileattn.device.common.softmax import (
-    LOWEST,
-    SoftmaxState,
-    fast_softmax_step,
-    softmax_finish,
-    softmax_step,
-)
 from tileattn.device.common.spec import ConstSpec
 from tileattn.device.common.tiles import tile_count, tile_start
-from tileattn.device.common.views import KVViews, QueryViews, at
+from tileattn.device.common.views import KVViews, QueryViews
 from tileattn.device.hopper.producer import Rings
 from tileattn.device.hopper.ring import Ring
-from tileattn.device.hopper.rows import await_query, consumer_rows, fetch_query, store_output
+from tileattn.device.hopper.rows import await_query, consumer_rows, fetch_query, store_lse, store_output
 from tileattn.device.hopper.scales import K_SCALES, V_RESCALE, V_SCALES, per_key, per_tile
 from tileattn.device.hopper.scheduler import receive_work
 from tileattn.device.hopper.storage import match_query, restore_output, row_units
@@ -35,7 +26,6 @@ from tileattn.device.hopper.visits import first_key, visit_count, visit_start, w
 from tileattn.device.hopper.warpgroup import (
     ROWS,
     as_operand,
-    as_rows_of,
     await_turn,
     give_turn,
     mma_layout,
@@ -43,19 +33,7 @@ from tileattn.device.hopper.warpgroup import (
     per_row,
     thread_sums,
 )
-
-
-class Query(NamedTuple):
-    """What stays the same from tile to tile."""
-
-    q: gl.shared_memory_descriptor  # (ROWS, k.block_d)
-    seq: Sequence
-    rows: Rows
-    slope: gl.tensor
-    unit: gl.tensor  # for softmax_step
-    natural: gl.tensor  # the same unit, for the LSE
-    gain: gl.tensor  # from match_query
-    shift: gl.tensor
+from tileattn.device.hopper.weights import Query, finish_softmax, lowest_max, tile_coordinates, weigh
 
 
 class Progress(NamedTuple):
@@ -82,7 +60,7 @@ def consumer(
     seed = load_seed(scoring.dropout)
     item, count = gl.to_tensor(0), gl.to_tensor(0)
     work = receive_work(rings.work, item)
-    fetch_query(q, queries.q, batch, work, index, spec)
+    fetch_query(q, queries.q, batch, work, index, spec.k, spec)
     if index == q_buffers.shape[0] - 1:
         give_turn(0)
 
@@ -104,13 +82,15 @@ def consumer(
         # The next item's q travels while this one is finished.
         acc, p = start_values(progress, rings.v, spec)
         next_work = receive_work(rings.work, item + 1)
-        fetch_query(q, queries.q, batch, next_work, index, spec)
-        norm = amplify(finish_softmax(progress, query, queries, scoring, spec), scoring.dropout)
+        fetch_query(q, queries.q, batch, next_work, index, spec.k, spec)
+        norm, lse = finish_softmax(progress.row_max, progress.row_sums, query, scoring, True, spec)
+        store_lse(queries.lse, lse, work, rows)
+        norm = amplify(norm, scoring.dropout)
         acc, p = warpgroup_mma_wait(0, deps=[acc, p])
         rings.v.release(progress.count)
         out = gl.where(per_row(norm, acc) == 0, 0.0, acc * per_row(norm, acc))
         out = restore_output(out, kv, work.kv_head, rings, progress.count, spec)
-        store_output(queries.out, out, batch, work, index, spec)
+        store_output(queries.out, out, batch, work, index, spec.v, spec)
         item, count, work = item + 1, progress.count + 1, next_work
 
     if index == 0:
@@ -141,9 +121,7 @@ def first_step(
     bias = load_bias(tile_coordinates(query, start, spec), scoring, spec)
     x = warpgroup_mma_wait(0, deps=[start_scores(query, rings.k.wait(count), spec)])
     rings.k.release(count)
-    zeros = gl.zeros_like(query.unit)
-    # The fast step multiplies the maximum by the unit, and that must stay finite.
-    lowest = LOWEST / gl.maximum(query.unit, 1.0) if spec.k.token_scales else zeros + LOWEST
+    zeros, lowest = gl.zeros_like(query.unit), lowest_max(query, spec)
     x *= per_key(rings, count, K_SCALES, spec.k)
     place = tile_coordinates(query, start, spec)
     if not (spec.has_mask_mod or spec.has_score_mod) or query.seq.k_len > 0:
@@ -208,61 +186,3 @@ def start_values(progress: Progress, v_ring: Ring, spec: ConstSpec) -> tuple:
     acc = progress.acc * per_row(progress.rescale, progress.acc)  # while the next tile's scores are computed
     v = v_ring.wait(progress.count).reshape([spec.block_n, spec.v.block_d])
     return warpgroup_mma(p, v, acc, is_async=True), p
-
-
-@gluon.jit
-def tile_coordinates(query: Query, start: gl.tensor, spec: ConstSpec) -> Coordinates:
-    # Bits 1 and 2 of a column come from the lane. Added apart, the other bits stay constants, and take no registers.
-    column = gl.arange(0, spec.block_n, gl.SliceLayout(0, mma_layout(spec.block_n)))
-    key = start + (column & 6) + (column & ~6)
-    return Coordinates(query.seq, query.rows.head[:, None], query.rows.position[:, None], key[None, :])
-
-
-@gluon.jit
-def weigh(
-    row_max: gl.tensor,
-    x: gl.tensor,
-    bias: gl.tensor,
-    query: Query,
-    place: Coordinates,
-    start: gl.tensor,
-    scoring: Scoring,
-    edge: gl.constexpr,
-    spec: ConstSpec,
-) -> tuple:
-    """Take a tile's q·k through the options and the softmax. Return the new row maximum, the weights and the rescale.
-
-    The step is exact, so no item has to start again.
-    """
-    if not spec.scale_only:
-        factor = score_factor(scoring, spec)
-        x *= (query.gain * factor)[:, None]
-        if spec.nonlinear:
-            x += (query.shift * factor)[:, None]
-        x = modify_scores(x, place, start, query.slope[:, None], scoring, True, spec, bias)
-    if edge:
-        x = gl.where(visible(place, scoring, spec), x, -float("inf"))
-    softmax = SoftmaxState(row_max, gl.zeros_like(row_max), gl.zeros_like(row_max))  # its row sum goes unused
-    if spec.scale_only and spec.k.token_scales:  # the unit is a power of two, which makes the fast step exact too
-        softmax, weights, rescale = fast_softmax_step(softmax, x, query.unit, None)
-    else:
-        softmax, weights, rescale = softmax_step(softmax, x, query.unit, None)
-    return softmax.row_max, weights, as_rows_of(rescale.reshape([ROWS]), row_max)
-
-
-@gluon.jit
-def finish_softmax(
-    progress: Progress, query: Query, queries: QueryViews, scoring: Scoring, spec: ConstSpec
-) -> gl.tensor:
-    """Store the LSE, and return the factor that normalises the accumulator."""
-    rows, sink = query.rows, None
-    if scoring.sinks is not None:
-        sink = gl.where(rows.attends, load_per_head(scoring.sinks, 0, rows.head, rows.attends), -float("inf"))
-    row_sum = gl.where(rows.attends, as_rows_of(gl.sum(progress.row_sums, 1), progress.row_max), 0.0)
-    softmax = SoftmaxState(progress.row_max, gl.zeros_like(row_sum), row_sum)
-    # The shift is the same for every key, so under linear hooks it could wait until now.
-    row_max = gl.fma(softmax.row_max, query.natural, 0.0 if spec.nonlinear else query.shift * scoring.scale)
-    norm, lse = softmax_finish(softmax, row_max, sink)
-    if queries.lse is not None:
-        gl.store(at(queries.lse, query.seq.id, rows.token, rows.head), lse.row_max + lse.log_sum, rows.exists)
-    return norm

@@ -109,3 +109,32 @@ def make_tile_ring(
 def tile_layout(bits: int, channels: int) -> gl.NVMMASharedLayout:
     """Return the widest swizzle that a row fills."""
     return gl.NVMMASharedLayout(min(channels * bits // 8, 128), bits, rank=4)
+
+
+@gluon.jit
+def make_record_ring(fields: gl.constexpr, consumers: gl.constexpr) -> Ring:
+    """Make a ring that carries tuples of int32 scalars."""
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return make_ring(gl.allocate_shared_memory(gl.int32, [2, fields], layout), consumers)
+
+
+@gluon.jit
+def send_record(ring: Ring, count: gl.tensor, fields: gl.tuple) -> None:
+    index = gl.arange(0, ring.buffers.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    words = gl.zeros_like(index)
+    for i in gl.static_range(len(fields)):
+        words = gl.where(index == i, fields[i], words)
+    ring.acquire(count)[0].store(words)
+    ring.publish(count)
+
+
+@gluon.jit
+def read_record(ring: Ring, count: gl.tensor) -> tuple:
+    """It may be read again until it is released."""
+    size: gl.constexpr = ring.buffers.shape[1]
+    layout: gl.constexpr = gl.BlockedLayout([size], [32], [gl.num_warps()], [0])  # every thread holds them all
+    words, index = ring.wait(count).load(layout), gl.arange(0, size, layout)
+    fields = ()
+    for i in gl.static_range(size):
+        fields += (gl.sum(gl.where(index == i, words, 0), 0),)  # type: ignore[assignment]
+    return fields

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from tileattn.device.common.sequences import Batch, Rows, query_rows
+from tileattn.device.common.softmax import Lse
 from tileattn.device.common.spec import ConstChannels, ConstSpec
 from tileattn.device.common.views import View, at
 from tileattn.device.hopper.scheduler import Work
@@ -33,18 +34,25 @@ def consumer_rows(batch: Batch, work: Work, consumer: gl.constexpr, layout: gl.c
 def row_pointers(view: View, work: Work, rows: Rows, mask: gl.tensor, channels: ConstChannels) -> tuple:
     """Return the (ROWS, block_d) pointers to the rows' channels, and the mask of those that exist."""
     channel = gl.arange(0, channels.block_d, gl.SliceLayout(0, copy_layout(channels.block_d)))[None, :]
-    pointers = gl.multiple_of(at(view, work.seq.id, rows.token, rows.head)[:, None] + channel, [1, 16])
+    first = at(view, work.seq.id, rows.token, rows.head) + channels.start
+    pointers = gl.multiple_of(first[:, None] + channel, [1, 16])
     return pointers, mask[:, None] & (channel < channels.dim)
 
 
 @gluon.jit
 def fetch_query(
-    buffer: gl.shared_memory_descriptor, q: View, batch: Batch, work: Work, consumer: gl.constexpr, spec: ConstSpec
+    buffer: gl.shared_memory_descriptor,
+    q: View,
+    batch: Batch,
+    work: Work,
+    consumer: gl.constexpr,
+    channels: ConstChannels,
+    spec: ConstSpec,
 ) -> None:
-    """Start to copy the item's rows of q, padded with zeros."""
+    """Start to copy these channels of the item's rows of q, padded with zeros."""
     if work.exists:
-        rows = consumer_rows(batch, work, consumer, copy_layout(spec.k.block_d), spec)
-        pointers, mask = row_pointers(q, work, rows, rows.attends, spec.k)
+        rows = consumer_rows(batch, work, consumer, copy_layout(channels.block_d), spec)
+        pointers, mask = row_pointers(q, work, rows, rows.attends, channels)
         async_copy.async_copy_global_to_shared(buffer, pointers, mask)
         async_copy.commit_group()
 
@@ -57,8 +65,29 @@ def await_query() -> None:
 
 
 @gluon.jit
-def store_output(out: View, x: gl.tensor, batch: Batch, work: Work, consumer: gl.constexpr, spec: ConstSpec) -> None:
-    layout: gl.constexpr = copy_layout(spec.v.block_d)
+def store_output(
+    out: View, x: gl.tensor, batch: Batch, work: Work, consumer: gl.constexpr, channels: ConstChannels, spec: ConstSpec
+) -> None:
+    layout: gl.constexpr = copy_layout(channels.block_d)
     rows = consumer_rows(batch, work, consumer, layout, spec)
-    pointers, mask = row_pointers(out, work, rows, rows.exists, spec.v)
+    pointers, mask = row_pointers(out, work, rows, rows.exists, channels)
     gl.store(pointers, gl.convert_layout(x.to(out.ptr.dtype.element_ty), layout), mask)
+
+
+@gluon.jit
+def store_lse(view: View, lse: Lse, work: Work, rows: Rows) -> None:
+    if view is not None:
+        gl.store(at(view, work.seq.id, rows.token, rows.head), lse.row_max + lse.log_sum, rows.exists)
+
+
+@gluon.jit
+def by_shuffles(x: gl.tensor) -> gl.tensor:
+    """Take an accumulator halfway to `copy_layout`. Triton would go all the way through shared memory."""
+    return gl.convert_layout(x, _halfway_layout(x.shape[1]))
+
+
+@gluon.constexpr_function
+def _halfway_layout(columns: int) -> gl.DistributedLinearLayout:
+    registers = [[0, 1], [0, 2], *([0, run] for run in (16, 32, 64, 128) if run < columns), [8, 0]]
+    lanes, warps = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [ROWS.value, columns])

@@ -38,9 +38,7 @@ def scale_loader(rings: Rings, kv: KVViews, batch: Batch, scoring: Scoring, spec
             k_scales, v_scales = load_scales(kv, batch, work, tiles, visit_start(tiles, visit, spec), spec)
             rings.k.acquire(count)
             if spec.k.token_scales:
-                if spec.scale_only:
-                    k_scales *= mantissa(score_units(scoring, spec)[0])
-                vector(rings.scales, count, K_SCALES).store(k_scales)
+                vector(rings.scales, count, K_SCALES).store(k_scales * scale_factor(scoring, spec))
             if spec.v.token_scales:
                 if rings.v.buffers.dtype == gl.float16:
                     v_scales, v_exponent = fit_fp16(v_scales, v_exponent, rings.scales, count)
@@ -63,9 +61,12 @@ def load_scales(kv: KVViews, batch: Batch, work: Work, tiles: TileRange, start: 
 
 
 @gluon.jit
-def mantissa(x: gl.tensor) -> gl.tensor:
-    """Return a positive normal number over the largest power of two that it reaches."""
-    return (bits(x) & 0x7FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+def scale_factor(scoring: Scoring, spec: ConstSpec) -> gl.tensor:
+    """With `scale_only`, K's scales take in the mantissa of the softmax's unit, which leaves that a power of two."""
+    factor = 1.0
+    if spec.scale_only:
+        factor = (bits(score_units(scoring, spec)[0]) & 0x7FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+    return factor
 
 
 @gluon.jit
@@ -110,10 +111,10 @@ def vector(slots: gl.shared_memory_descriptor, count: gl.tensor, which: gl.const
 @gluon.jit
 def allocate_scale_slots(stages: gl.constexpr, spec: ConstSpec) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = [(stages + 1) * VECTORS, spec.block_n]
-    return gl.allocate_shared_memory(gl.float32, shape, _vector_layout(spec.block_n))
+    return gl.allocate_shared_memory(gl.float32, shape, vector_layout(spec.block_n))
 
 
 @gluon.constexpr_function
-def _vector_layout(keys: int) -> gl.SharedLinearLayout:
+def vector_layout(keys: int) -> gl.SharedLinearLayout:
     """A thread has columns 0, 1, 8, 9 and so on of the scores. They are stored together, for loads of 16 bytes."""
     return gl.SharedLinearLayout([[key] for key in (1, 8, 2, 4, 16, 32, 64) if key < keys])

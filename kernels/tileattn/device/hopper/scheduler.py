@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from tileattn.device.common.sequences import Batch, Sequence, sequence
 from tileattn.device.common.spec import ConstSpec
-from tileattn.device.hopper.ring import Ring, make_ring
+from tileattn.device.hopper.ring import Ring, make_record_ring, read_record, send_record
 
 LANES = gl.constexpr(32)  # a section has at most one pair for each lane of the producer's warp
 FIELDS = gl.constexpr(8)  # of a Work, with those of its Sequence
@@ -116,38 +116,28 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def make_work_ring(consumers: gl.constexpr) -> Ring:
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return make_ring(gl.allocate_shared_memory(gl.int32, [2, FIELDS], layout), consumers)
+    return make_record_ring(FIELDS, consumers)
 
 
 @gluon.jit
 def send_work(ring: Ring, count: gl.tensor, work: Work) -> None:
-    seq = work.seq
-    fields = (
-        seq.id,
-        seq.q_start,
-        seq.q_len,
-        seq.k_start,
-        seq.k_len,
-        work.kv_head,
-        work.first_row,
-        work.exists.to(gl.int32),
-    )
-    index = gl.arange(0, FIELDS, gl.BlockedLayout([1], [LANES], [1], [0]))
-    words = gl.zeros_like(index)
-    for i in gl.static_range(FIELDS):
-        words = gl.where(index == i, fields[i], words)
-    ring.acquire(count)[0].store(words)
-    ring.publish(count)
+    send_record(ring, count, work_fields(work))
 
 
 @gluon.jit
 def receive_work(ring: Ring, count: gl.tensor) -> Work:
-    layout: gl.constexpr = gl.BlockedLayout([FIELDS], [LANES], [gl.num_warps()], [0])  # every thread holds them all
-    words, index = ring.wait(count).load(layout), gl.arange(0, FIELDS, layout)
+    fields = read_record(ring, count)
     ring.release(count)
-    fields = ()
-    for i in gl.static_range(FIELDS):
-        fields += (gl.sum(gl.where(index == i, words, 0), 0),)  # type: ignore[assignment]
-    seq_id, q_start, q_len, k_start, k_len, kv_head, first_row, exists = fields  # type: ignore[misc]
+    return work_from(fields)
+
+
+@gluon.jit
+def work_fields(work: Work) -> tuple:
+    seq_id, q_start, q_len, k_start, k_len = work.seq
+    return seq_id, q_start, q_len, k_start, k_len, work.kv_head, work.first_row, work.exists.to(gl.int32)
+
+
+@gluon.jit
+def work_from(fields: gl.tuple) -> Work:
+    seq_id, q_start, q_len, k_start, k_len, kv_head, first_row, exists = fields
     return Work(Sequence(seq_id, q_start, q_len, k_start, k_len), kv_head, first_row, exists != 0)

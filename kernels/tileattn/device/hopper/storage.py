@@ -7,7 +7,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from tileattn.device.common.quantize import FP16_EXPONENT, SMALLEST_NORMAL, bits, exponent, power_of_two, scale_to_fp16
+from tileattn.device.common.quantize import (
+    FP16_EXPONENT,
+    SMALLEST_NORMAL,
+    bits,
+    exponent,
+    power_of_two,
+    row_exponent,
+    scale_to_fp16,
+)
 from tileattn.device.common.scores import LN2, Scoring, score_units
 from tileattn.device.common.sequences import Rows
 from tileattn.device.common.spec import ConstSpec
@@ -15,7 +23,7 @@ from tileattn.device.common.views import KVViews, at
 from tileattn.device.hopper.codes import code_unit
 from tileattn.device.hopper.producer import Rings
 from tileattn.device.hopper.scales import MIN_EXPONENT, V_UNIT, per_tile
-from tileattn.device.hopper.warpgroup import as_rows_of, mma_layout, sync_partition
+from tileattn.device.hopper.warpgroup import as_rows_of, mma_layout, per_row, sync_partition
 
 
 @gluon.jit
@@ -47,6 +55,28 @@ def match_query(
     if spec.k.quantised and not spec.k.token_scales:
         gain *= gl.load(at(kv.k_scale, 0, 0, rows.kv_head))
     return buffer, gain, shift
+
+
+@gluon.jit
+def to_fp16(buffers: gl.tuple, like: gl.tensor) -> tuple:
+    """Scale the pieces of a bf16 q into fp16, in place. Return them, and each row's gain in the layout of `like`."""
+    largest = gl.full_like(like, MIN_EXPONENT, dtype=gl.int32)
+    for i in gl.static_range(len(buffers)):
+        largest = gl.maximum(largest, as_rows_of(row_exponent(load_piece(buffers[i]), MIN_EXPONENT), like))
+    scaled = ()
+    for i in gl.static_range(len(buffers)):
+        q = load_piece(buffers[i])
+        buffer = buffers[i]._reinterpret(gl.float16, buffers[i].shape, buffers[i].layout)
+        buffer.store((q * per_row(power_of_two(FP16_EXPONENT - largest), q)).to(gl.float16))
+        scaled += (buffer,)  # type: ignore[assignment]
+    fence_async_shared()
+    sync_partition()
+    return scaled, power_of_two(largest - FP16_EXPONENT)
+
+
+@gluon.jit
+def load_piece(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+    return buffer.load(mma_layout(buffer.shape[1])).to(gl.float32)
 
 
 @gluon.jit

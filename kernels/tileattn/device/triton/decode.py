@@ -18,7 +18,18 @@ from tileattn.device.common.views import KVViews, QueryViews
 from tileattn.device.triton.append import APPEND_COUNTERS, NewTokens, append_by_ticket, await_append, reset_append
 from tileattn.device.triton.attend import attend, store_result
 from tileattn.device.triton.merge import States, merge_splits
-from tileattn.device.triton.shares import Routing, Split, Work, find_share, next_split, route, work_of
+from tileattn.device.triton.shares import (
+    SCAN,
+    Routing,
+    Split,
+    Work,
+    Worker,
+    find_share,
+    next_split,
+    route,
+    uniform_share,
+    work_of,
+)
 
 LIMITS = ["max_q_len", "max_turn_len", "sm_count", "splits", "max_items", "counters_per_item"]
 
@@ -55,11 +66,12 @@ def decode_kernel(
 
     if append_spec is not None:
         append_by_ticket(new, kv, rope, batch, counters, append_spec)
+    worker = Worker(tl.program_id(0), tl.num_programs(0), tl.arange(0, SCAN))
     if taken is None:
         routing = Routing(max_q_len, 0, 0)
     else:
-        routing = route(batch, scoring, max_q_len, max_turn_len, sm_count, spec)
-    share, seq_id, item, done, earlier_items = find_share(batch, scoring, routing, taken, spec)
+        routing = route(worker, batch, scoring, max_q_len, max_turn_len, sm_count, spec)
+    share, seq_id, item, done, earlier_items = uniform_share(find_share(worker, batch, scoring, routing, taken, spec))
     if append_spec is not None:
         await_append(batch, counters, append_spec)
 
@@ -68,7 +80,9 @@ def decode_kernel(
     while tl.condition(left > 0 and seq_id < sequence_count(batch), disable_licm=True):
         work = work_of(batch, seq_id, scoring, routing, spec)
         while tl.condition(left > 0 and item < work.items, disable_licm=True):
-            split = next_split(work.cost, earlier_items + item, done, left, share, splits, max_items, counters_per_item)
+            split = next_split(
+                worker.id, work.cost, earlier_items + item, done, left, share, splits, max_items, counters_per_item
+            )
             if split.starts:
                 attend_split(queries, kv, scoring, partials, counters, batch, work, item, done, split, spec)
             left, done = left - split.length, done + split.length

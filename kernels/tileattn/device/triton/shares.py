@@ -21,6 +21,14 @@ LONG_CONTEXT = tl.constexpr(2048)  # keys
 KEYS_PER_QUERY = tl.constexpr(4)  # at least, in a short turn
 
 
+class Worker(NamedTuple):
+    """Who takes a share: a program, or in the Hopper kernel a team of programs."""
+
+    id: int
+    workers: int
+    scan: tl.tensor  # arange(SCAN), for which Gluon needs a layout
+
+
 class Routing(NamedTuple):
     """Which sequences the decode kernel takes. The rest are left to a prefill kernel."""
 
@@ -69,16 +77,18 @@ def work_of(batch: Batch, seq_id: tl.tensor, scoring: Scoring, routing: Routing,
 
 
 @triton.jit
-def route(batch: Batch, scoring: Scoring, max_q_len: int, max_turn_len: int, sm_count: int, spec: ConstSpec) -> Routing:
+def route(
+    worker: Worker, batch: Batch, scoring: Scoring, max_q_len: int, max_turn_len: int, sm_count: int, spec: ConstSpec
+) -> Routing:
     """Split a turn if one prefill program would read over twice as many keys for it as the mean SM reads in all.
 
     An `sm_count` of 0 leaves the rest of the batch out of the choice.
     """
-    min_context = tl.full([], LONG_CONTEXT, tl.int64)
+    min_context = tl.cast(LONG_CONTEXT, tl.int64)
     if sm_count > 0:
-        load = tl.zeros([], tl.int64)  # the keys that all prefill programs would read
+        load = tl.cast(0, tl.int64)  # the keys that all prefill programs would read
         for first in range(0, sequence_count(batch), SCAN):
-            seq = sequence(batch, first + tl.arange(0, SCAN))
+            seq = sequence(batch, first + worker.scan)
             tiles = key_tiles(seq, 0, seq.q_len * spec.group, scoring, spec)
             keys = tl.maximum(tiles.hi - tiles.lo - (seq.q_len // 2 if spec.has_right_window else 0), 0)
             programs = spec.kv_heads * tl.cdiv(seq.q_len * spec.group, PREFILL_ROWS)
@@ -88,19 +98,21 @@ def route(batch: Batch, scoring: Scoring, max_q_len: int, max_turn_len: int, sm_
 
 
 @triton.jit
-def find_share(batch: Batch, scoring: Scoring, routing: Routing, taken: tl.tensor, spec: ConstSpec) -> Share:
+def find_share(
+    worker: Worker, batch: Batch, scoring: Scoring, routing: Routing, taken: tl.tensor, spec: ConstSpec
+) -> Share:
     """`taken` may be None. Otherwise program 0 marks in it the sequences that the prefill kernel must skip."""
-    total = tl.zeros([], tl.int64)
+    total = tl.cast(0, tl.int64)
     for first in range(0, sequence_count(batch), SCAN):
-        work = work_of(batch, first + tl.arange(0, SCAN), scoring, routing, spec)
+        work = work_of(batch, first + worker.scan, scoring, routing, spec)
         total += tl.sum(work.items.to(tl.int64) * work.cost)
         if taken is not None:
             tl.store(taken + work.seq.id, work.items, (work.seq.id < sequence_count(batch)) & (tl.program_id(0) == 0))
-    length = tl.maximum(tl.cdiv(total, tl.num_programs(0)), MIN_SPLIT)
+    length = tl.maximum(tl.cdiv(total, worker.workers), MIN_SPLIT)
 
-    seq_id, earlier_items, skip, ahead = 0, 0, length * tl.program_id(0), length * tl.program_id(0)
+    seq_id, earlier_items, skip, ahead = 0, 0, length * worker.id, length * worker.id
     for first in range(0, sequence_count(batch), SCAN):
-        work = work_of(batch, first + tl.arange(0, SCAN), scoring, routing, spec)
+        work = work_of(batch, first + worker.scan, scoring, routing, spec)
         lengths = work.items.to(tl.int64) * work.cost
         passed = tl.cumsum(lengths, 0) <= ahead
         seq_id += tl.sum(passed.to(tl.int32))
@@ -109,15 +121,28 @@ def find_share(batch: Batch, scoring: Scoring, routing: Routing, taken: tl.tenso
         ahead -= tl.sum(lengths)
     cost = work_of(batch, seq_id, scoring, routing, spec).cost
     item = skip // cost
-    return Share(uniform(length), uniform(seq_id), uniform(item), uniform(skip - item * cost), uniform(earlier_items))
+    return Share(length.to(tl.int32), seq_id, item.to(tl.int32), (skip - item * cost).to(tl.int32), earlier_items)
+
+
+@triton.jit
+def uniform_share(share: Share) -> Share:
+    length, seq_id, item, done, earlier_items = share
+    return Share(uniform(length), uniform(seq_id), uniform(item), uniform(done), uniform(earlier_items))
 
 
 @triton.jit
 def next_split(
-    cost: int, item_id: int, done: int, left: int, share: int, splits: int, max_items: int, counters_per_item: int
+    program: int,
+    cost: int,
+    item_id: int,
+    done: int,
+    left: int,
+    share: int,
+    splits: int,
+    max_items: int,
+    counters_per_item: int,
 ) -> Split:
     """Return the split that begins `done` into an item, for a program that has `left` of its share to go."""
-    program = tl.program_id(0)
     opener = program - tl.cdiv(tl.maximum(done - (share - left), 0), share)  # whose share holds the item's start
     closer = program + tl.cdiv(tl.maximum(cost - done - left, 0), share)  # and its end
     if splits is None:

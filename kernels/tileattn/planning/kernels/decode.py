@@ -32,11 +32,7 @@ class Decode(Kernel[DecodeConfig]):
     work, config_type = "decode", DecodeConfig
 
     def why_slower(self, problem: Problem, gpu: Gpu) -> str | None:
-        if problem.part != "all":
-            return None if problem.part == "short" else "it has already taken the short sequences of the batch"
-        if (problem.paged and all_short(problem)) or all_turns(problem, gpu):
-            return None
-        return "it is for few queries on a paged cache, or for a context too long for the queries to fill the SMs"
+        return why_not_decode(problem, gpu)
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[DecodeConfig]:
         """Two buffers of up to 32 KiB of K and V for each program, and as many programs on an SM as then fit."""
@@ -66,18 +62,7 @@ class Decode(Kernel[DecodeConfig]):
         if not args.operands.q.numel():
             return []
         alone = problem.part == "all"
-        # A ragged batch gets `taken` even with no prefill kernel to read it, which saves a compilation.
-        taken = scratch((problem.batch + 1,), torch.int32, args.device) if problem.packed or not alone else None
-        index = args.index._replace(taken=None)
-        if alone:
-            routing = problem.q_size, 0, 0
-        else:
-            routing = (
-                problem.max_decode_q_len,
-                max_turn_len(problem, gpu),
-                0 if problem.batch_invariant else gpu.sm_count,
-            )
-            args.index = index._replace(taken=taken)
+        index, taken, routing = take_sequences(problem, gpu, args, problem.max_decode_q_len)
 
         programs, splits = gpu.sm_count * config.programs_per_sm, fixed_splits(problem, config)
         slots, nodes, nodes_per_item = 2 * programs, programs, 0  # as shares.next_split hands them out
@@ -87,7 +72,11 @@ class Decode(Kernel[DecodeConfig]):
             places = min(2 * programs, items) if splits > 1 else 0
             nodes_per_item = cdiv(2 * splits, fan_in(config.block_m, choice.spec.v.block_d))
             slots, nodes = places * splits, places * nodes_per_item
-        shared = _partials(slots, choice, args.device), counters(APPEND_COUNTERS.value + nodes, args.device), taken
+        shared = (
+            partial_results(slots, choice, args.device),
+            counters(APPEND_COUNTERS.value + nodes, args.device),
+            taken,
+        )
 
         appends, dependent = alone and problem.appends, gpu.arch >= 90 and not INTERPRETING
         scoring, lists = with_tile_lists(problem, choice.spec, args)
@@ -102,6 +91,26 @@ class Decode(Kernel[DecodeConfig]):
             maxnreg=_registers(problem, gpu, config),
         )
         return [*lists, launch]
+
+
+def why_not_decode(problem: Problem, gpu: Gpu) -> str | None:
+    if problem.part != "all":
+        return None if problem.part == "short" else "it has already taken the short sequences of the batch"
+    if (problem.paged and all_short(problem)) or all_turns(problem, gpu):
+        return None
+    return "it is for few queries on a paged cache, or for a context too long for the queries to fill the SMs"
+
+
+def take_sequences(problem: Problem, gpu: Gpu, args: Arguments, max_q_len: int) -> tuple[Any, Any, tuple[int, ...]]:
+    """Return the kernel's index tensors, `taken`, and the arguments of shares.route. Later launches skip the taken."""
+    alone = problem.part == "all"
+    # A ragged batch gets `taken` even with no prefill kernel to read it, which saves a compilation.
+    taken = scratch((problem.batch + 1,), torch.int32, args.device) if problem.packed or not alone else None
+    index = args.index._replace(taken=None)
+    if alone:
+        return index, taken, (problem.q_size, 0, 0)
+    args.index = index._replace(taken=taken)
+    return index, taken, (max_q_len, max_turn_len(problem, gpu), 0 if problem.batch_invariant else gpu.sm_count)
 
 
 def _rows(problem: Problem, least: int, most: int) -> int:
@@ -125,7 +134,7 @@ def fixed_splits(problem: Problem, config: DecodeConfig) -> int:
     return min(splits, cdiv(cdiv(problem.k_size, config.block_n) + 1, MIN_SPLIT.value))
 
 
-def _partials(slots: int, choice: Choice[DecodeConfig], device: torch.device) -> States:
+def partial_results(slots: int, choice: Choice[Any], device: torch.device) -> States:
     """Every stride is a multiple of 16, so that Triton compiles one kernel for all batches."""
     problem, block_m = choice.problem, choice.config.block_m
     rows, dim = min(2 * cdiv(problem.q_size * problem.group, 2), block_m), problem.kv.v_dim
