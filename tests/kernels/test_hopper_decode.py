@@ -25,7 +25,7 @@ SMALL = DEEPSEEK.but(dim=192, v_dim=128)
 RAGGED = SMALL.but(
     call="ragged", lengths=((1, 150), (7, 400), (0, 5), (3, 2), (4, 70)), padding=2, heads=20, dim=160, dtype=FP16,
     causal=False, window=(200, 5), softcap=5.0, alibi="sequence", page_size=24, index_dtype=torch.int64, config=PAIR,
-    sm_count=7, hint=1,
+    sm_count=7,
 )  # fmt: skip
 SPARSE = SMALL.but(call="sparse", lengths=((1, 183), (1, 0), (3, 17)), padding=1, top_k=150)
 FP8 = SMALL.but(kv_dtype=E4M3)

@@ -112,12 +112,13 @@ def find_keys(job: Job, visit: gl.tensor, kv: KVViews, batch: Batch, layout: gl.
     start, step = visit_start(tiles, visit, spec), gl.arange(0, spec.block_n, gl.SliceLayout(1, layout))
     present = in_range(tiles, start + step) & (visit < tiles.end - tiles.first)
     if spec.sparse:
-        slots = gl.load(batch.tensors.table + seq.id.to(gl.int64) * batch.table_stride + start + step, present, -1)
+        table = batch.tensors.table + gl.cast(seq.id, gl.int64) * batch.table_stride
+        slots = gl.load(table + start + step, present, -1)
         present = slots >= 0
         page, slot = split_slots(slots, kv.page_size, spec)
     else:
         page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, present, kv.page_size, spec)
-    page = gl.minimum(page.to(gl.uint32), gl.cast(kv.pages - 1, gl.uint32))
+    page = gl.minimum(page.to(gl.uint32), gl.cast(kv.pages - 1, gl.uint32))  # a wrong id stays in the cache
     return Keys(page, slot, present)
 
 
