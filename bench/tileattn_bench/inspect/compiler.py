@@ -142,9 +142,9 @@ def examine(
     code, facts = sass.parse(listing), compiled.metadata
     blocks, limit = occupancy.blocks_per_sm(gpu, facts.num_warps, usage["REG"], facts.shared, facts.tmem_size or 0)
     wave = blocks * gpu.sm_count
-    warp_kib = None
+    tile_kib = None
     if token_bytes and launch.choice:
-        warp_kib = launch.choice.config.block_n * token_bytes / KIB / facts.num_warps
+        tile_kib = launch.choice.config.block_n * token_bytes / KIB
     partitions = read_partitions(code, compiled.asm["ttgir"])
     binary = prediction.Binary(launch, code, partitions, compiled.asm["ttgir"], blocks)
     return KernelReport(
@@ -160,7 +160,7 @@ def examine(
         limited_by=limit,
         waves=launch.programs / wave if wave else None,
         last_wave=((launch.programs - 1) % wave + 1) / wave if wave else None,
-        loops=_matrix_loops(partitions, warp_kib, pipeline.tile_buffers(compiled.asm["ttgir"])),
+        loops=_matrix_loops(partitions, tile_kib, pipeline.tile_buffers(compiled.asm["ttgir"])),
         partitions=[
             Partition(each.warps, each.registers or usage["REG"], each.role, len(each.inner), sass.spills(each.inner))
             for each in partitions
@@ -174,10 +174,10 @@ def examine(
     )
 
 
-def _matrix_loops(partitions: list[PartitionCode], warp_kib: float | None, buffers: list[int]) -> list[Loop]:
+def _matrix_loops(partitions: list[PartitionCode], tile_kib: float | None, buffers: list[int]) -> list[Loop]:
     depths = iter(buffers)
     loops = [
-        _loop(body, warp_kib, next(depths, None), index, body is partition.inner)
+        _loop(body, tile_kib, next(depths, None), index, partitions)
         for index, partition in enumerate(partitions)
         if partition.role == "products"
         for body in partition.loops
@@ -185,11 +185,14 @@ def _matrix_loops(partitions: list[PartitionCode], warp_kib: float | None, buffe
     return sorted(loops, key=lambda loop: not loop.inner)
 
 
-def _loop(body: Body, warp_kib: float | None, buffers: int | None, partition: int, inner: bool) -> Loop:
-    matrix = sass.matrix_instructions(body)
+def _loop(
+    body: Body, tile_kib: float | None, buffers: int | None, partition: int, partitions: list[PartitionCode]
+) -> Loop:
+    matrix, own = sass.matrix_instructions(body), partitions[partition]
+    all_warps = sum(each.warps * len(body if each is own else each.inner) for each in partitions)
     return Loop(
         instructions=len(body),
-        per_kib=len(body) / warp_kib if warp_kib else None,
+        per_kib=all_warps / tile_kib if tile_kib else None,
         per_matrix=len(body) / sum(matrix.values()),
         buffers=buffers,
         spills=sass.spills(body),
@@ -197,7 +200,7 @@ def _loop(body: Body, warp_kib: float | None, buffers: int | None, partition: in
         matrix=matrix,
         opcodes=sass.opcodes(body),
         partition=partition,
-        inner=inner,
+        inner=body is own.inner,
     )
 
 

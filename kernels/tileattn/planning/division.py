@@ -21,7 +21,7 @@ def divide(problem: Problem, gpu: Gpu, config_is_prefill: bool) -> list[Problem]
     if problem.backward or problem.chunk_invariant or not _needs_both(problem, gpu, config_is_prefill):
         return [problem]
     for_decode, for_prefill = (None, problem.config) if config_is_prefill else (problem.config, None)
-    limit = max(1, _mixed_rows(problem) // problem.group)
+    limit = _short_q_len(problem, _mixed_rows(problem))
     return [
         dataclasses.replace(problem, part="short", max_decode_q_len=limit, config=for_decode),
         dataclasses.replace(problem, part="long", max_decode_q_len=limit, config=for_prefill),
@@ -32,7 +32,7 @@ def all_short(problem: Problem) -> bool:
     """Whether every sequence is known, or hinted, to have few enough queries for the decode kernel."""
     if problem.batch_invariant:  # a hint must not choose the kernel
         return not (problem.packed or problem.chunk_invariant) and problem.q_size <= max(1, FEW_ROWS // problem.group)
-    return problem.max_seqlen_q.at_most(max(1, MAX_ROWS // problem.group))
+    return problem.max_seqlen_q.at_most(_short_q_len(problem, MAX_ROWS))
 
 
 def all_turns(problem: Problem, gpu: Gpu) -> bool:
@@ -46,6 +46,11 @@ def all_turns(problem: Problem, gpu: Gpu) -> bool:
 def max_turn_len(problem: Problem, gpu: Gpu) -> int:
     """Return the most queries of a short turn. Past it, one sequence's tiles of rows fill the SMs with no split."""
     return (gpu.sm_count - 1) // problem.kv.kv_heads * _mixed_rows(problem) // problem.group
+
+
+def _short_q_len(problem: Problem, rows: int) -> int:
+    """A latent cache has many rows for each token, and prefill no taller tiles for them, so a draft stays in decode."""
+    return max(rows // problem.group, DRAFT_TOKENS if problem.kv.latent and not problem.batch_invariant else 1)
 
 
 def _needs_both(problem: Problem, gpu: Gpu, config_is_prefill: bool) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tileattn.device.hopper.warpgroup import ROWS
 from tileattn.device.triton.merge import fan_in
 from tileattn.device.triton.shares import KEYS_PER_QUERY, LONG_CONTEXT, MIN_SPLIT, PREFILL_ROWS
 from tileattn.planning.division import max_turn_len
@@ -118,7 +119,10 @@ def _in_sections(
 
 
 def _decode(choice: Choice[Any], case: Case, programs: int) -> Demand:
-    """The programs take equal shares of the line of all tiles, on which an item's start counts as one more."""
+    """The programs take equal shares of the line of all tiles, on which an item's start counts as one more.
+
+    In the Hopper kernel a team of programs takes a share, and a later launch loads the partial results and merges them.
+    """
     problem, config, lengths = choice.problem, choice.config, _lengths(choice, case)
     if not len(lengths):
         return even_demand(programs, 0, 0)
@@ -129,8 +133,10 @@ def _decode(choice: Choice[Any], case: Case, programs: int) -> Demand:
         tiles = key_tiles(problem, case.queries, lengths, rows, config.block_n)[:, 0]
     costs, items = tiles.sum(1) + 1, problem.kv.kv_heads * cdiv(rows, config.block_m)
     line, longest = items * int(costs.sum()), int(costs.max())
-    share = max(cdiv(line, programs), MIN_SPLIT.value)
-    if splits := fixed_splits(problem, config):  # a split belongs whole to the share in which it starts
+    hopper = choice.kernel.variant == "hopper"
+    team = config.block_m // ROWS.value if hopper else 1
+    share, cuts = max(cdiv(line, programs // team), MIN_SPLIT.value), 0
+    if splits := not hopper and fixed_splits(problem, config):  # a split belongs whole to the share in which it starts
         sizes = np.maximum(-(-costs // splits), MIN_SPLIT.value)
         size, starts = int(sizes.max()), items * int((-(-costs // sizes)).sum())
         share, most_splits = cdiv(share, size) * size, cdiv(longest, size)
@@ -140,14 +146,18 @@ def _decode(choice: Choice[Any], case: Case, programs: int) -> Demand:
     working = cdiv(line, share)
     each = np.array([*(items * tiles.sum(0) * share / line), 1, max(starts * share / line - 1, 0)])
     memory, cached = _decode_traffic(choice, case, lengths, items // problem.kv.kv_heads)
+    width = max(most_splits, 2) if hopper else fan_in(config.block_m, choice.spec.v.block_d)
+    if hopper:
+        partials = cuts + min(cuts, items * len(costs))
+        memory += 2 * partials * min(rows, config.block_m) * problem.kv.v_dim * FP32_BYTES
     return _alike(
-        working,
+        working * team,
         each,
         memory,
         tile_bytes=config.block_n * _key_bytes(choice),
-        item_bytes=min(rows, config.block_m) * (problem.kv.qk_dim + problem.kv.v_dim) * problem.dtype.itemsize,
+        item_bytes=min(rows, config.block_m // team) * (problem.kv.qk_dim + problem.kv.v_dim) * problem.dtype.itemsize,
         cached=cached,
-        merge_levels=math.ceil(math.log(most_splits, fan_in(config.block_m, choice.spec.v.block_d))),
+        merge_levels=math.ceil(math.log(most_splits, width)),
     )
 
 

@@ -62,7 +62,7 @@ class Decode(Kernel[DecodeConfig]):
         if not args.operands.q.numel():
             return []
         alone = problem.part == "all"
-        index, taken, routing = take_sequences(problem, gpu, args, problem.max_decode_q_len)
+        index, taken, routing = take_sequences(problem, gpu, args)
 
         programs, splits = gpu.sm_count * config.programs_per_sm, fixed_splits(problem, config)
         slots, nodes, nodes_per_item = 2 * programs, programs, 0  # as shares.next_split hands them out
@@ -101,7 +101,7 @@ def why_not_decode(problem: Problem, gpu: Gpu) -> str | None:
     return "it is for few queries on a paged cache, or for a context too long for the queries to fill the SMs"
 
 
-def take_sequences(problem: Problem, gpu: Gpu, args: Arguments, max_q_len: int) -> tuple[Any, Any, tuple[int, ...]]:
+def take_sequences(problem: Problem, gpu: Gpu, args: Arguments) -> tuple[Any, Any, tuple[int, ...]]:
     """Return the kernel's index tensors, `taken`, and the arguments of shares.route. Later launches skip the taken."""
     alone = problem.part == "all"
     # A ragged batch gets `taken` even with no prefill kernel to read it, which saves a compilation.
@@ -110,7 +110,8 @@ def take_sequences(problem: Problem, gpu: Gpu, args: Arguments, max_q_len: int) 
     if alone:
         return index, taken, (problem.q_size, 0, 0)
     args.index = index._replace(taken=taken)
-    return index, taken, (max_q_len, max_turn_len(problem, gpu), 0 if problem.batch_invariant else gpu.sm_count)
+    sm_count = 0 if problem.batch_invariant else gpu.sm_count
+    return index, taken, (problem.max_decode_q_len, max_turn_len(problem, gpu), sm_count)
 
 
 def _rows(problem: Problem, least: int, most: int) -> int:

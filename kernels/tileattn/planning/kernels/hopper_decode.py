@@ -24,7 +24,6 @@ from tileattn.runtime.scratch import scratch
 
 V_DIMS = (128, 256, 512)
 TEAM_ROWS = (64, 128, 192, 256)
-FEW_QUERIES = 8  # of a sequence that it takes whatever the context
 LAUNCH_REGISTERS = 168  # of each thread. decode.py then moves them to where they are needed.
 
 
@@ -61,8 +60,6 @@ class HopperDecode(Kernel[HopperDecodeConfig]):
     def why_slower(self, problem: Problem, gpu: Gpu) -> str | None:
         if expected_rows(problem, 32, 64) == 32:
             return "with at most 32 query rows, half of each product or more would be padding"
-        if problem.part == "all" and problem.max_seqlen_q.at_most(FEW_QUERIES):
-            return None
         return why_not_decode(problem, gpu)
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[HopperDecodeConfig]:
@@ -82,7 +79,7 @@ class HopperDecode(Kernel[HopperDecodeConfig]):
             spec = dataclasses.replace(spec, scale_only=is_scale_only(problem))
         team = config.block_m // ROWS.value
         teams = max(gpu.sm_count // team, 1)
-        index, taken, routing = take_sequences(problem, gpu, args, max(problem.max_decode_q_len, FEW_QUERIES))
+        index, taken, routing = take_sequences(problem, gpu, args)
         first_splits = scratch((teams, SPLIT_FIELDS.value), torch.int32, args.device)
         results = partial_results(2 * teams, choice, args.device), first_splits
         kv = args.kv._replace(v=None, v_scale=None)  # type: ignore[arg-type]
