@@ -67,7 +67,7 @@ OVERRIDES = {
 }
 
 
-def shrunk(config):
+def shrunk(config, overrides=OVERRIDES):
     fields = {each.name: vars(config).get(each.name) for each in dataclasses.fields(config) if each.init}
     depth = next((fields[name] for name in DEPTHS if isinstance(fields.get(name), int)), 0)
     per_layer = [name for name, x in fields.items() if isinstance(x, list | tuple) and len(x) == depth > 1]
@@ -76,7 +76,7 @@ def shrunk(config):
     changed = {}
     for name, value in fields.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            changed[name] = shrunk(value)
+            changed[name] = shrunk(value, overrides)
         elif name in per_layer:
             changed[name] = [SIZE_OF.get(name, value[i]) for i in kept]
         elif name in DEPTHS and value:
@@ -87,4 +87,4 @@ def shrunk(config):
             changed[name] = SIZE_OF[name]
         elif name == "is_decoder":
             changed[name] = True
-    return type(config)(**changed | OVERRIDES.get(config.model_type, {}))
+    return type(config)(**changed | overrides.get(config.model_type, {}))

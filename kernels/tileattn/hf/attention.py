@@ -60,7 +60,7 @@ def attend(
     Returns:
         The output, (batch, q_len, heads, v_dim), and None in place of the attention weights.
     """
-    latents = take() if hasattr(module, "kv_b_proj") else None
+    latents = take(module, key)
     for name, feature in REFUSED_ARGUMENTS.items():
         if isinstance(kwargs.get(name), Tensor) or kwargs.get(name):
             refuse(f"{feature} ({name})")

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from tileattn.api.pool import Usage
 from tileattn.hf.fixed import FixedStore
+from tileattn.hf.latent import discard
 from tileattn.hf.layers import FixedLayer, PagedLayer
 from tileattn.hf.layout import latent_dims, layer_windows
 from tileattn.hf.settings import checked_settings
@@ -72,6 +73,7 @@ class PagedCache(Cache):
 
     def reset(self) -> None:
         """Drop the tokens and the K offset, and the pages too unless the capacity is fixed."""
+        discard()  # a latent that a failed pass has left
         for store in self._stores():
             store.reset()
 
@@ -122,7 +124,9 @@ class PagedEncoderDecoderCache(PagedCache, EncoderDecoderCache):
 
     def reset(self) -> None:
         super().reset()
-        EncoderDecoderCache.__init__(self, Cache(self.layers), Cache([CrossAttentionLayer() for _ in self.layers]))
+        cross_attention = DynamicCache()
+        cross_attention.layers = [CrossAttentionLayer() for _ in self.layers]
+        EncoderDecoderCache.__init__(self, Cache(self.layers), cross_attention)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         super().batch_select_indices(indices)

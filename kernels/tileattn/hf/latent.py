@@ -22,12 +22,20 @@ _handed_over = threading.local()
 
 def hand_over(tokens: PendingTokens) -> None:
     """Leave a layer's pending tokens for the attention call that comes next on this thread."""
-    if take() is not None:  # The last layer's attention was not ours, and saw none of the cached tokens.
-        refuse(MISUSE)
+    left = discard()
+    if left is not None and (left.layer is tokens.layer or left.layer.index < tokens.layer.index):
+        refuse(MISUSE)  # That layer's attention was not ours, and saw none of the cached tokens.
     _handed_over.tokens = tokens
 
 
-def take() -> PendingTokens | None:
+def take(module: Any, key: Tensor | PendingTokens) -> PendingTokens | None:
+    """Return the tokens that this layer has expanded into `key`, if it has. Any others were left by a failed pass."""
+    tokens = discard() if hasattr(module, "kv_b_proj") else None
+    is_ours = tokens is not None and (tokens.layer.index, tokens.key.shape[2]) == (module.layer_idx, key.shape[2])
+    return tokens if is_ours else None
+
+
+def discard() -> PendingTokens | None:
     tokens, _handed_over.tokens = getattr(_handed_over, "tokens", None), None
     return tokens
 

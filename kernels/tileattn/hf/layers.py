@@ -9,6 +9,11 @@ from transformers.cache_utils import CacheLayerMixin
 from tileattn.hf.latent import hand_over
 from tileattn.hf.mask import Mask
 from tileattn.hf.pending import PendingTokens, StoredKeys
+from tileattn.hf.refusal import TensorStandIn
+
+
+class Unreadable(TensorStandIn):
+    misuse = "reading the keys or values of a PagedCache as tensors"
 
 
 class PagedLayer(CacheLayerMixin):
@@ -21,6 +26,7 @@ class PagedLayer(CacheLayerMixin):
     def __init__(self, store: Any, index: int) -> None:
         super().__init__()
         self.store, self.index = store, index
+        self.keys = self.values = Unreadable()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Do nothing. Pages are allocated when the first keys are stored, since those keys set the K offset."""

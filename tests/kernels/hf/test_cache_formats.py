@@ -117,3 +117,14 @@ def test_a_misused_latent_cache_is_refused_and_spoils_no_other(pair, batch):
     with pytest.raises(ValueError, match='without attn_implementation="tileattn"'):
         logits(eager, PagedCache(eager.config), **batch)
     assert_same(in_parts(ours, PagedCache(ours.config), batch, [6, 1])[:, 6:], logits(eager, **batch)[:, 6:])
+
+
+def test_a_pass_that_fails_between_the_cache_and_attention_leaves_no_latent_behind(pair, batch):
+    eager, ours = pair("deepseek_v3", num_hidden_layers=1)
+    cache, expected = PagedCache(ours.config), logits(eager, **batch)[:, 2:]
+    for next_cache in lambda: cache.reset() or cache, lambda: PagedCache(ours.config), transformers.DynamicCache:
+        cache.reset()
+        with ours.model.layers[0].self_attn.kv_b_proj.register_forward_pre_hook(lambda *_: 1 / 0):
+            with pytest.raises(ZeroDivisionError):
+                in_parts(ours, cache, batch, [3])
+        assert_same(in_parts(ours, next_cache(), batch, [7])[:, 2:], expected)

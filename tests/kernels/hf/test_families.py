@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.hf import generate, logits, transformers
-from support.tiny_configs import shrunk
+from support.tiny_configs import OVERRIDES, shrunk
 from tileattn.hf import PagedCache
 from tileattn.hf.attention import attend
 from tileattn_ref.tolerance import relative_error
@@ -28,6 +28,15 @@ NO_POSITIONS = set("ctrl doge fuyu gpt_bigcode llama4 llama4_text persimmon whis
 if OLD:
     NO_POSITIONS |= set("axk2 cohere_compass_text deepseek_v32 glm_moe_dsa hy_v4 ministral3".split())
 
+# The families whose published heads are wider than 256 keep that width.
+WIDE = {
+    "deepseek_v4": {"head_dim": 512, "index_head_dim": 128},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512},
+    "gemma4_unified_text": {"head_dim": 256, "global_head_dim": 512},
+    "zamba": {"attention_head_dim": 464},
+}
+SIZES = OVERRIDES | {name: OVERRIDES.get(name, {}) | dims for name, dims in WIDE.items()}
+
 TOKENS = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = torch.tensor([[1] * 9, [0] * 2 + [1] * 7])
 
@@ -36,7 +45,7 @@ LEFT_PADDED = torch.tensor([[1] * 9, [0] * 2 + [1] * 7])
 def build(family, attention, device):
     torch.manual_seed(0)
     kind = getattr(transformers, CLASSES[family])
-    model = kind._from_config(shrunk(kind.config_class()), attn_implementation=attention, dtype=torch.float32)
+    model = kind._from_config(shrunk(kind.config_class(), SIZES), attn_implementation=attention, dtype=torch.float32)
     with torch.no_grad():  # Some weights start as zeros, which would hide attention.
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.05)
@@ -56,7 +65,7 @@ def decode(model, cache=None):
     if model.config.model_type.startswith("musicgen"):  # Its generate is that of a model with an encoder.
         return logits(model, cache, **inputs)[:, -1]
     # Some families suppress tokens, with logits of -inf.
-    return torch.stack(generate(model, cache, tokens=2, eos_token_id=None, **inputs).logits).nan_to_num(neginf=0)
+    return torch.stack(generate(model, cache, tokens=2, eos_token_id=None, disable_compile=True, **inputs).logits).nan_to_num(neginf=0)
 
 
 def leaks(model, **settings):
@@ -78,10 +87,11 @@ def test_a_family_equals_eager_attention(family, device):
 
     expected = decode(eager)
     assert relative_error(decode(ours), expected) < 1e-4
-    try:
-        assert relative_error(decode(ours, PagedCache(ours.config)), expected) < 1e-4
-    except (ValueError, AttributeError) as error:
-        assert "tileattn does not support" in str(error)
+    for max_cache_len in None, 12:
+        try:
+            assert relative_error(decode(ours, PagedCache(ours.config, max_cache_len=max_cache_len)), expected) < 1e-4
+        except (ValueError, AttributeError) as error:
+            assert "tileattn does not support" in str(error)
 
     # Where eager attention leaks with no cache, the model mixes tokens in code of its own.
     if not leaks(eager, use_cache=False):

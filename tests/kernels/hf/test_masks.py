@@ -157,6 +157,17 @@ def test_rows_that_see_nothing(qkv, device):
     assert not out[:, 2].any() and not attend(None, *qkv, mask == 0)[0][:, 1:3].any()
 
 
+@pytest.mark.parametrize("heads", [1, 2])
+def test_one_query_reads_no_key_past_the_last_that_its_mask_shows(heads, qkv, device):
+    q, k, v = qkv[0][:, :, :1], *qkv[1:]
+    mask = torch.randn(2, heads, 1, LENGTH, device=device)
+    mask[0, ..., [0, 3, 6, 7, 8]] = mask[1] = torch.finfo(mask.dtype).min  # The second row gets the mean of all values.
+    expected = eager_attention(q, k, v, mask)
+    k[0, :, 6:] = v[0, :, 6:] = torch.nan
+    assert_same(attend(None, q, k, v, mask)[0], expected)
+    assert_same(attend(None, q, k, v, mask > -100)[0][0], eager_attention(q, k[:, :, :6], v[:, :, :6], mask[..., :6] > -100)[0])
+
+
 @pytest.mark.parametrize("additive", [False, True], ids=["bool", "float"])
 def test_a_ready_made_mask_is_summarised_once_in_each_pass(additive, pair, batch, device, summaries):
     eager, ours = pair("llama")

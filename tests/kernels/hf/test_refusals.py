@@ -80,6 +80,11 @@ def test_a_cache_under_another_attention(pair, batch):
         logits(eager, PagedCache(eager.config), **batch)
 
 
+def test_reading_a_cache_as_tensors():
+    with pytest.raises(ValueError, match="reading the keys or values of a PagedCache"):
+        PagedCache(transformers.LlamaConfig()).layers[0].keys[0]
+
+
 def test_a_misused_cache_keeps_its_tokens(pair, batch):
     eager, ours = pair("llama")
     tokens, mask, cache = batch["input_ids"], batch["attention_mask"], PagedCache(ours.config)
