@@ -65,7 +65,8 @@ class GrowingPool(PagePool):
 
     def _add_pages(self, count: int) -> None:
         total = self.num_pages + count
-        self._reallocate(total, kept=slice(self.num_pages), count=self.num_pages)
+        for layer, cache in enumerate(self.caches):  # Only one layer at a time is in memory twice.
+            self.caches[layer] = starting_with(slice(self.num_pages), cache, total)
         self._free[:0] = reversed(range(self.num_pages, total))
         self.num_pages = total
 
@@ -77,17 +78,19 @@ class GrowingPool(PagePool):
             for pages, length in zip(self._pages, self._lengths, strict=True)
         ]
         total = len(number) + self.max_seqs
-        self._reallocate(total, kept=upload(list(number), self._device), count=len(number))
+        self.caches = [starting_with(upload(list(number), cache.device), cache, total) for cache in self.caches]
         self._make_pages(total, self.page_size, self._device)
         self._make_rows(self.max_seqs, max(self._lengths) + self.page_size)
         self._apply(dict(enumerate(rows)), allocated=len(number))
 
-    def _reallocate(self, num_pages: int, kept: slice | Tensor, count: int) -> None:
-        """Replace each cache by one of `num_pages` pages, which starts with the `count` pages that `kept` selects."""
-        for layer, cache in enumerate(self.caches):  # Only one layer at a time is in memory twice.
-            self.caches[layer] = new = resized(cache, num_pages)
-            for target, source in zip(paged_tensors(new), paged_tensors(cache), strict=True):
-                target[:count] = source[kept if isinstance(kept, slice) else kept.to(cache.device)]
+
+def starting_with(pages: slice | Tensor, cache: PagedKV, num_pages: int) -> PagedKV:
+    """Return a cache of `num_pages` pages, of which the first are copies of these pages of `cache`."""
+    new = resized(cache, num_pages)
+    for target, source in zip(paged_tensors(new), paged_tensors(cache), strict=True):
+        kept = source[pages]
+        target[: len(kept)] = kept
+    return new
 
 
 def resized(cache: PagedKV, num_pages: int) -> PagedKV:
@@ -97,10 +100,9 @@ def resized(cache: PagedKV, num_pages: int) -> PagedKV:
         """As in `PagedKV.allocate`, a head's tokens lie together in a page."""
         return x.new_zeros(num_pages, cache.kv_heads, cache.page_size, *x.shape[3:]).transpose(1, 2)
 
-    if cache.is_latent:
-        has_token_scales = len(paged_tensors(cache)) > 1
-        scale = zeros_like(cache.k_scale) if cache.k_scale is not None and has_token_scales else cache.k_scale
-        return PagedKV.latent(zeros_like(cache.k), cache.v_dim, kv_scale=scale)
-    paged: dict[str, Any] = {name: getattr(cache, name) for name in ("k", "v", "k_scale", "v_scale")}
+    names = ("k", "k_scale") if cache.is_latent else ("k", "v", "k_scale", "v_scale")
+    paged: dict[str, Any] = {name: getattr(cache, name) for name in names}
     paged = {name: zeros_like(x) for name, x in paged.items() if x is not None and x.shape[:3] == cache.k.shape[:3]}
+    if cache.is_latent:
+        return PagedKV.latent(paged["k"], cache.v_dim, kv_scale=paged.get("k_scale", cache.k_scale))
     return dataclasses.replace(cache, **paged)

@@ -50,7 +50,7 @@ class GrownKeys(NamedTuple):
         """q is (batch, q_len, heads, dim), for the pass's positions or only the last of them."""
         pool, step, device = self.store.pool, self.step, q.device
         assert pool is not None
-        self.store.check_reach(mask, step)
+        step.within_window &= self.store.check_reach(mask)
         tables = pool.block_table.to(device), pool.seq_lens.to(device)
         length, unpadding = step.is_token.shape[1], step.unpadding
         options = {**options, "max_seqlen_k": max(pool.lengths)}
@@ -134,14 +134,14 @@ class PageStore:
         if count:
             self.step = None
 
-    def check_reach(self, mask: Mask, step: ForwardPass) -> None:
-        """Refuse a mask that shows a freed key. A layer that looks past the window stops the freeing."""
-        if self.window is None or self._within_window(mask):
-            return
-        step.within_window = False
-        freed = step.is_token & ~step.is_held
+    def check_reach(self, mask: Mask) -> bool:
+        """Return whether a mask looks no further back than the window. Refuse one that shows a freed key."""
+        if self.window is None or 0 <= mask.window[0] < self.window:
+            return self.window is not None
+        freed = self.is_token & ~self._is_held()
         if freed.any() and (mask.pattern is None or shows_any(mask.pattern, freed)):
             refuse(f"a mask that shows keys which have left this PagedCache's sliding window of {self.window}")
+        return False
 
     def _begin_step(self, k: Tensor, mask: Mask) -> None:
         batch, start = len(k), self.is_token.shape[1]
@@ -154,22 +154,23 @@ class PageStore:
             is_token = torch.cat([self.is_token, is_token[:, start:]], 1)
         elif not torch.equal(is_token[:, :start], self.is_token):
             raise ValueError("attention_mask must repeat the padding of the tokens that this PagedCache holds")
-        if not self.record_past and self._within_window(mask):
+        if start and self.check_reach(mask) and not self.record_past:
             self._free_old_pages()
         new = is_token[:, start:]
         unpadding = None if new.all() else Unpadding.of(new, k.device)
         slots = self.pool.grow(dict(enumerate(new.sum(1).tolist())))
         self.is_token = is_token
-        is_held = is_token if self.window is None else is_token & (is_token.cumsum(1) > self._freed()[:, None])
-        self.step = ForwardPass(start, slots, unpadding, is_token, is_held)
-
-    def _within_window(self, mask: Mask) -> bool:
-        return self.window is not None and 0 <= mask.window[0] < self.window
+        self.step = ForwardPass(start, slots, unpadding, is_token, self._is_held())
 
     def _free_old_pages(self) -> None:
         """Keep what the next query sees. It is done only between passes, so the last pass can always be cropped."""
         if self.pool and self.window and self.step and self.step.within_window:
             self.pool.keep_last(self.window - 1)
+
+    def _is_held(self) -> Tensor:
+        if self.window is None:
+            return self.is_token
+        return self.is_token & (self.is_token.cumsum(1) > self._freed()[:, None])
 
     def _freed(self) -> Tensor:
         """Return (batch,): how many of each sequence's first tokens have been freed."""

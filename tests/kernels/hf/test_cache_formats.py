@@ -102,10 +102,10 @@ def test_8_bit_latents_equal_the_reference_quantiser(pair, batch, scale):
     assert relative_error(actual, expected) < relative_error(expected, logits(eager, **batch)[:, 4:]) / 5
 
 
-def test_latents_whose_expansion_is_not_a_plain_linear_layer(pair, batch, monkeypatch):
-    eager, ours = pair("deepseek_v3", num_hidden_layers=1)
+def test_latents_whose_expansion_is_not_a_plain_linear_layer(pair, batch):
+    eager, ours = pair("deepseek_v3", num_hidden_layers=1, rms_norm_eps=1e-5)  # a pair that no other test has
     attention = ours.model.layers[0].self_attn
-    monkeypatch.setattr(attention, "kv_b_proj", torch.nn.Sequential(attention.kv_b_proj))
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
     assert_same(in_parts(ours, PagedCache(ours.config), batch, [6, 1])[:, 6:], logits(eager, **batch)[:, 6:])
 
 

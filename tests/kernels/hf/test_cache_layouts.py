@@ -118,6 +118,16 @@ def test_a_mask_that_looks_past_the_window_is_served_until_keys_are_gone(windowe
         logits(ours, cache, input_ids=part)
     with pytest.raises(ValueError, match="shows keys which have left"):
         logits(ours, cache, **last)
+    assert_same(logits(ours, cache, input_ids=tokens[:, 6:]), logits(eager, input_ids=tokens)[:, 6:])
+
+
+@either_capacity
+def test_rejected_drafts_are_cropped_from_a_window(windowed, device, max_cache_len):
+    eager, ours = windowed
+    prompt = torch.arange(1, 64, device=device).repeat(2)[None, :65]  # every token has a continuation to look up
+    cache = PagedCache(ours.config, page_size=2, max_cache_len=max_cache_len)
+    drafted = generate(ours, cache, tokens=4, input_ids=prompt, prompt_lookup_num_tokens=2)
+    assert_same_generation(drafted, generate(eager, tokens=4, input_ids=prompt))
 
 
 @either_capacity

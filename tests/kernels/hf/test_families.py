@@ -65,7 +65,9 @@ def decode(model, cache=None):
     if model.config.model_type.startswith("musicgen"):  # Its generate is that of a model with an encoder.
         return logits(model, cache, **inputs)[:, -1]
     # Some families suppress tokens, with logits of -inf.
-    return torch.stack(generate(model, cache, tokens=2, eos_token_id=None, disable_compile=True, **inputs).logits).nan_to_num(neginf=0)
+    return torch.stack(
+        generate(model, cache, tokens=2, eos_token_id=None, disable_compile=True, **inputs).logits
+    ).nan_to_num(neginf=0)
 
 
 def leaks(model, **settings):

@@ -165,7 +165,9 @@ def test_one_query_reads_no_key_past_the_last_that_its_mask_shows(heads, qkv, de
     expected = eager_attention(q, k, v, mask)
     k[0, :, 6:] = v[0, :, 6:] = torch.nan
     assert_same(attend(None, q, k, v, mask)[0], expected)
-    assert_same(attend(None, q, k, v, mask > -100)[0][0], eager_attention(q, k[:, :, :6], v[:, :, :6], mask[..., :6] > -100)[0])
+    assert_same(
+        attend(None, q, k, v, mask > -100)[0][0], eager_attention(q, k[:, :, :6], v[:, :, :6], mask[..., :6] > -100)[0]
+    )
 
 
 @pytest.mark.parametrize("additive", [False, True], ids=["bool", "float"])
