@@ -4,16 +4,45 @@ import json
 
 import pytest
 
-from support.hf import real_model_folder
+from support.hf import real_model_folder, transformers
 
 
 @pytest.mark.slow
-def test_the_best_int8_form_costs_less_than_kl_3e_4(command):
-    result = command("bench accuracy --json --facts 0 --formats int8-rotate-offset --model", real_model_folder())
-    plain, best = result["formats"]
-    assert result["tokens"] == 2048 and plain["kl"] == 0 < best["kl"] <= 3e-4
-    assert best["bytes_per_token"] == 30 * 3 * 2 * (64 + 4)
-    assert best["perplexity"] == pytest.approx(plain["perplexity"], rel=0.005)
+def test_what_the_best_forms_of_8_and_4_bits_cost(command):
+    formats = "int8-rotate-offset fp8-scale-1 int8-int4-rotate-offset int4-rotate-offset"
+    result = command(f"bench accuracy --json --facts 0 --formats {formats} --model", real_model_folder())
+    plain, int8, fp8, mixed, int4 = result["formats"]
+    assert result["tokens"] == 2048 and plain["kl"] == 0 < int8["kl"] <= 3e-4
+    assert int8["perplexity"] == pytest.approx(plain["perplexity"], rel=0.005)
+    assert int8["kl"] < mixed["kl"] <= fp8["kl"] / 2 < int4["kl"] <= 4.5e-2
+    assert [each["bytes_per_token"] / (30 * 3) for each in (int8, fp8, mixed, int4)] == [68 + 68, 128, 68 + 36, 36 + 36]
+
+
+@pytest.fixture
+def latent_model(tmp_path):
+    """A DeepSeek V3 with random weights, whose cache has 32 + 16 channels."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model_folder())
+    config = transformers.DeepseekV3Config(
+        vocab_size=len(tokenizer), hidden_size=32, intermediate_size=32, num_hidden_layers=1, first_k_dense_replace=1,
+        num_attention_heads=2, num_key_value_heads=2, q_lora_rank=None, kv_lora_rank=32, qk_nope_head_dim=16,
+        qk_rope_head_dim=16, v_head_dim=16, initializer_range=0.2,
+    )  # fmt: skip
+    transformers.set_seed(0)
+    for each in tokenizer, transformers.AutoModelForCausalLM.from_config(config):
+        each.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_a_latent_model_gets_the_formats_that_its_cache_can_have(command, latent_model):
+    words = f"bench accuracy --json --facts 0 --model {latent_model}"
+    sizes = {"unquantised": 192, "bf16-model": 96, "fp16": 96, "e5m2": 52, "fp8-scale-1": 48, "fp8": 52, "int8": 52}
+    assert {row["format"]: row["bytes_per_token"] for row in command(f"{words} --tokens 2")["formats"]} == sizes
+    two_chunks = f"{words} --tokens 144 --formats fp8 --quantiser"
+    kernels, reference = (command(two_chunks, name)["formats"][1]["kl"] for name in ("kernels", "reference"))
+    assert 1e-5 < kernels == pytest.approx(reference, rel=0.2)
+    command(f"{words} --formats int4-rotate-offset", fails="the model has a latent cache")
 
 
 @pytest.mark.interpreter

@@ -50,6 +50,19 @@ def test_the_model_is_as_near_to_flash_attention_3_as_its_page_says(command, ker
     assert 0.83 < result["modelled_us"] / published_us < 1.05
 
 
+@pytest.mark.parametrize(
+    "options, token_bytes, keys",
+    [("--latent --heads 16", 1152, 8192), ("--top-k 2k --kv-dtype int8 --v-dtype int4", 192, 8 * 2048)],
+)
+def test_decode_counts_the_bytes_that_the_cache_holds_and_the_keys_that_are_read(command, options, token_bytes, keys):
+    (result,) = command(f"inspect decode --jobs 1 --json --batch 512 {options}")["results"]
+    (kernel,) = result["kernels"]
+    loop, tile_kib = kernel["loops"][0], result["config"]["block_n"] * token_bytes / 1024
+    assert loop["inner"] and loop["per_kib"] == pytest.approx(loop["instructions"] * kernel["warps"] / tile_kib)
+    assert 0.9 < result["per_unit"] / loop["per_kib"] < 2 and result["parts_us"]["inner tiles"] > 0
+    assert 1 < result["modelled_us"] / (512 * keys * token_bytes / 3e6) < 3
+
+
 def test_bad_input(command):
     command("inspect prefil", fails="MODULE:FUNCTION")
     command("inspect decode --gpu T4", fails="H100")

@@ -3,35 +3,19 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tileattn.hf.cache import PagedCache
-from tileattn.hf.mask import Mask
-from tileattn.hf.pending import PendingTokens
+from tileattn.hf.settings import CacheSettings
 from tileattn_bench.accuracy.formats import ComparedFormat
 
 
-class CastTokens(PendingTokens):
-    def store_and_attend(self, q: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
-        """The store casts q to the dtype of k and v. Cast the output back to the model's dtype."""
-        return super().store_and_attend(q, mask, options).to(q.dtype)
+def casting_cache(config: Any, cache_format: ComparedFormat, kernel_dtype: torch.dtype) -> PagedCache:
+    class CastingSettings(CacheSettings):
+        def compute_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+            return super().compute_dtype(kernel_dtype)
 
-
-class CastingCache(PagedCache):
-    def __init__(self, config: Any, cache_format: ComparedFormat, kernel_dtype: torch.dtype) -> None:
-        super().__init__(
-            config,
-            dtype=cache_format.dtype,
-            v_dtype=cache_format.v_dtype,
-            scale=cache_format.scale,
-            rotate=cache_format.rotate,
-            k_offset=cache_format.k_offset,
-        )
-        self.kernel_dtype = kernel_dtype
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        new, _ = super().update(keys.to(self.kernel_dtype), values.to(self.kernel_dtype), *args, **kwargs)
-        if not isinstance(new, PendingTokens):
-            raise ValueError("the cache formats cannot be compared on a model with latent attention")
-        cast = CastTokens(**vars(new))
-        return cast, cast
+    arguments = {name: value for name, value in cache_format._asdict().items() if name != "whole_model"}
+    cache = PagedCache(config, **arguments)
+    for layer in cache.layers:
+        layer.store.settings = CastingSettings(*layer.store.settings)
+    return cache

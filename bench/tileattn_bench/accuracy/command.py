@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tileattn_bench.accuracy.formats import FORMATS
+from tileattn_bench.accuracy.formats import FORMATS, ComparedFormat
 from tileattn_bench.accuracy.recall import FACTS, plant
 from tileattn_bench.executor import NO_EMULATOR, add_executor_argument, running
 from tileattn_bench.output import print_json, print_table
@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, help="a causal language model: its Hugging Face name, or a folder")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's manual on special method names)")
     add("--tokens", type=parse_count, help=f"read at most this many tokens (default: {TOKENS}, or the model's limit)")
-    add("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), metavar="NAME", help=", ".join(FORMATS))
+    text = f"{', '.join(FORMATS)} (default: all that the model's cache can have)"
+    add("--formats", nargs="+", choices=FORMATS, metavar="NAME", help=text)
     text = "the number of facts to insert for the recall test; 0 skips it (default: %(default)s)"
     add("--facts", type=int, choices=range(len(FACTS) + 1), default=len(FACTS), help=text)
     add("--dtype", choices=DTYPES, default="fp32", help="the model's dtype (default: fp32)")
@@ -54,11 +55,14 @@ def run(args: argparse.Namespace) -> int:
         raise ImportError("accuracy needs transformers: pip install 'tileattn[hf]'")
     from transformers import AutoConfig, AutoTokenizer, logging
 
+    from tileattn.hf.layout import latent_dims
     from tileattn_bench.accuracy.measure import Comparison
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    limit = getattr(AutoConfig.from_pretrained(args.model).get_text_config(), "max_position_embeddings", None)
+    config = AutoConfig.from_pretrained(args.model)
+    formats = choose_formats(args.formats, latent=latent_dims(config) is not None)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if args.tokens and limit and args.tokens > limit:
         raise ValueError(f"--tokens is {args.tokens:,}, but {args.model} has {limit:,} positions")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -67,7 +71,6 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the text must have 2 tokens or more, got {len(text)}")
     context, questions = plant(text, partial(tokenizer.encode, add_special_tokens=False), args.facts)
 
-    formats = {name: FORMATS[name] for name in args.formats}
     with running(args.execution) if executor else contextlib.nullcontext():
         comparison = Comparison(args.model, DTYPES[args.dtype], formats, DTYPES.get(kernel_dtype))
         quality = comparison.quality(text)
@@ -89,6 +92,13 @@ def run(args: argparse.Namespace) -> int:
             )
             print_table([recall_row(row) for row in rows], title=title)
     return 0
+
+
+def choose_formats(names: list[str] | None, latent: bool) -> dict[str, ComparedFormat]:
+    possible = [name for name, each in FORMATS.items() if each.suits_latent or not latent]
+    if unsuited := [name for name in names or () if name not in possible]:
+        raise ValueError(f"the model has a latent cache, which takes {', '.join(possible)}; got {unsuited[0]}")
+    return {name: FORMATS[name] for name in names or possible}
 
 
 def what_ran(executor: str | None, kernel_dtype: str | None, fallback: str | None) -> list[str]:

@@ -24,12 +24,16 @@ class ComparedFormat(NamedTuple):
         """The formats of K and of V."""
         return format_named("dtype", self.dtype), format_named("v_dtype", self.v_dtype or self.dtype)
 
-    def bytes_per_token(self, layers: Iterable[tuple[int, int, int]]) -> int:
-        """Return the cache bytes of one token. `layers` gives each layer's (kv_heads, dim, v_dim)."""
+    @property
+    def suits_latent(self) -> bool:
+        return not (self.rotate or self.k_offset or self.v_dtype) and self.stored[0].bits >= 8
+
+    def bytes_per_token(self, layers: Iterable[tuple[int, tuple[int, ...]]]) -> int:
+        """Return the cache bytes of one token. A layer is its KV heads, and the dims of K and V or of its latent."""
         return sum(
             heads * costs.row_bytes(dim, stored.bits, stored.quantised and self.scale is None)
-            for heads, *dims in layers
-            for dim, stored in zip(dims, self.stored, strict=True)
+            for heads, dims in layers
+            for dim, stored in zip(dims, self.stored, strict=False)
         )
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from tileattn.hf.layout import latent_dims
 from tileattn_bench.accuracy.formats import ComparedFormat
 from tileattn_bench.accuracy.recall import Question
-from tileattn_bench.accuracy.simulated_cache import SimulatedCache
+from tileattn_bench.accuracy.simulated_cache import SimulatedCache, row_dims
 from tileattn_bench.bench.roofs import bench_device
 from tileattn_bench.output import progress
 
@@ -55,12 +56,10 @@ class Comparison:
         self.models = {kind: load(name, dtype=kind).to(self.device) for kind in kinds}
         self.on_formats = self.models[dtype]
         if kernel_dtype:
-            import tileattn.hf  # noqa: F401
-
             # A copy that shares the weights, and differs only in its attention.
             self.on_formats = copy.deepcopy(self.on_formats, {id(each): each for each in self.on_formats.parameters()})
             self.on_formats.set_attn_implementation("tileattn")
-        self.layers: list[tuple[int, int, int]] = []  # (kv_heads, dim, v_dim), as the last run found them
+        self.layers: list[tuple[int, tuple[int, ...]]] = []  # as `bytes_per_token` takes them, from the last run
 
     def quality(self, text: list[int]) -> dict[str, dict[str, Any]]:
         runs = self._predict(text, "text")
@@ -105,7 +104,8 @@ class Comparison:
                 kl = (weights * (baseline - log_probs)).masked_fill(weights == 0, 0).sum(-1)
                 parts[name].append(Predictions(kl, logits.argmax(-1), log_probs.gather(1, following[:, None])[:, 0]))
         held = [layer for layer in caches[BASELINE].layers if getattr(layer, "keys", None) is not None]
-        self.layers = [(layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3]) for layer in held]
+        latent = latent_dims(self.on_formats.config)
+        self.layers = [(layer.keys.shape[1], row_dims(layer.keys, layer.values, latent)) for layer in held]
         return {name: Predictions(*map(torch.cat, zip(*run, strict=True))) for name, run in parts.items()}
 
     def _new_cache(self, cache_format: ComparedFormat) -> Any:
@@ -114,6 +114,6 @@ class Comparison:
             return DynamicCache(config=config)
         if not self.kernel_dtype:
             return SimulatedCache(config, cache_format)
-        from tileattn_bench.accuracy.casting_cache import CastingCache
+        from tileattn_bench.accuracy.casting_cache import casting_cache
 
-        return CastingCache(config, cache_format, self.kernel_dtype)
+        return casting_cache(config, cache_format, self.kernel_dtype)
