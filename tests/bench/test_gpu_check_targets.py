@@ -80,6 +80,9 @@ def test_the_headlines_judge_every_target_that_the_manual_states(card):
     assert {(each.target, each.goal, each.ratio and round(each.ratio, 2), each.result) for each in found} == {
         ("share of the copy bandwidth", 0.92, 0.85, "missed"),
         ("share of the copy bandwidth", 0.8, 0.85, "met"),
+        ("share of the copy bandwidth", 0.85, 0.85, "met"),
+        ("speed over flash-mla", None, None, "no goal"),
+        ("speed over the 16-bit kernel", None, 1.98, "no goal"),
         ("speed over the fastest peer", 1, 0.95, "missed"),
         ("speed over the 16-bit kernel", 1.8, 1.94, "met"),
         ("host time over the bare launches", 1.5, 2, "missed"),
@@ -126,7 +129,7 @@ def test_a_fault_of_ours_fails_its_step_and_gives_no_ratio(card, fault):
 
 def test_a_later_run_measures_only_what_is_left_and_keeps_the_rows(card, tmp_path):
     card.rows_left = 12
-    assert card.run("decode-targets").row("")["last line"] == "1 missed, 11 waiting"
+    assert card.run("decode-targets").row("")["last line"] == "1 missed, 16 waiting"
     first = read_run(tmp_path / "decode.json").rows
     card.rows, card.rows_left = [], math.inf
     assert card.run("decode-targets").finished

@@ -66,7 +66,7 @@ INTERPRETED = _on_cpu(decode_seq=K)
 EMULATED = _on_cpu(decode_seq=16 * K)  # long enough to give some keys to every program on a whole GPU
 
 # Other head dims and kinds of cache. A shape option would overwrite what they are there for, so it leaves them out.
-MLA = LATENT | {"latent": True}
+MLA: Fields = LATENT | {"latent": True}
 UNEQUAL_DIMS = {"dim": 192, "v_dim": 128}  # DeepSeek's, in training and prefill
 FURTHER_ON_GPU = {
     "memory": [

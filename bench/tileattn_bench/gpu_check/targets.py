@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tileattn_bench import costs
 from tileattn_bench.bench.peers import PEERS
 from tileattn_bench.bench.results import OURS, Row, Run
-from tileattn_bench.bench.suites import K
+from tileattn_bench.bench.suites import MLA, K
 from tileattn_bench.gpu_check.verdicts import TargetVerdict
 from tileattn_bench.units import format_count
 from tileattn_bench.workload import Case
@@ -64,6 +64,11 @@ def decode_groups() -> dict[str, TargetGroup]:
     for shape, lengths in zip(OTHER_SHAPES, ["even", "ragged"] * 3, strict=True):
         groups[f"decode, {_words(shape)}"] = TargetGroup(_large_decode(shape, lengths))
     groups["decode, pages of 256"] = TargetGroup(_large_decode(HEADLINE_SHAPE, "even", page_size=256))
+    few_heads = [Target(BANDWIDTH, _latent(16), 0.85), *_latent_ratios(16)]
+    groups["decode, latent, 16 heads"] = TargetGroup(few_heads, headline=True)
+    groups |= {f"decode, latent, {heads} heads": TargetGroup(_latent_ratios(heads)) for heads in (64, 128)}
+    groups["decode, 4 bits"] = TargetGroup(_four_bits())
+    groups["decode, sparse"] = TargetGroup(_sparse_decode())
     awkward = [Case(kernel="decode", batch=256, seq=512), dataclasses.replace(one, batch=256, lengths="skewed")]
     return groups | {"decode, short and skewed": TargetGroup([Target(BANDWIDTH, case, None) for case in awkward])}
 
@@ -104,6 +109,26 @@ def _large_decode(shape: tuple[int, int, int], lengths: str, page_size: int = 16
         Target(OVER_PEER, wide, 1, DECODE_PEERS),
         *(Target(OVER_16_BIT, case, 1.8, baseline=wide) for case in narrow),
     ]
+
+
+def _latent(heads: int, top_k: int | None = None) -> Case:
+    return Case(kernel="decode", batch=128, seq=8 * K, heads=heads, top_k=top_k, **MLA)
+
+
+def _latent_ratios(heads: int) -> list[Target]:
+    wide = _latent(heads)
+    narrow = dataclasses.replace(wide, kv_dtype="fp8")
+    return [Target(OVER_PEER, wide, None, ("flash-mla",)), Target(OVER_16_BIT, narrow, None, baseline=wide)]
+
+
+def _four_bits() -> list[Target]:
+    wide = Case(kernel="decode", batch=64, seq=16 * K)
+    narrow = [dataclasses.replace(wide, kv_dtype=kv_dtype, v_dtype="int4") for kv_dtype in ("int8", "int4")]
+    return [Target(OVER_16_BIT, case, None, baseline=wide) for case in narrow]
+
+
+def _sparse_decode() -> list[Target]:
+    return [Target(BANDWIDTH, _latent(16, 2 * K), None), Target(OVER_PEER, _latent(128, 2 * K), None, ("flash-mla",))]
 
 
 def _forward(shape: tuple[int, int, int], seq: int) -> list[Target]:

@@ -116,7 +116,8 @@ def _measure_group(card: Workers, roofs: Run, targets: list[Target], broken_peer
 def _small(target: Target) -> Target:
     def shrink(case: Case) -> Case:
         seq, group = max(case.seq // 128, 16), case.heads // case.kv_heads
-        return dataclasses.replace(case, batch=min(case.batch, 2), seq=seq, heads=group, kv_heads=1)
+        top_k = case.top_k and seq // 2
+        return dataclasses.replace(case, batch=min(case.batch, 2), seq=seq, heads=group, kv_heads=1, top_k=top_k)
 
     return target._replace(case=shrink(target.case), baseline=target.baseline and shrink(target.baseline))
 
