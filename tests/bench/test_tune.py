@@ -222,3 +222,20 @@ def test_an_entry_of_format_1_competes_stays_and_does_not_keep_the_hopper_kernel
 def test_bad_options_touch_no_file(card, capsys, tmp_path, options, cause):
     assert card.tune(*options) == 1
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_each_kind_of_cache_has_an_entry_of_its_own(card):
+    kinds = {
+        "--v-dim 64": {"v_dim": 64},
+        "--kv-dtype int4": {"kv_dtype": "int4"},
+        "--kv-dtype int8 --v-dtype int4": {"kv_dtype": "int8", "v_dtype": "int4"},
+        "--latent --dim 128 --v-dim 64": {"latent": True, "v_dim": 64, "kv_heads": 1, "page_size": 64},
+        "--top-k 8k": {"top_k": 8192},
+    }
+    for count, (options, fields) in enumerate(kinds.items(), 1):
+        case = dataclasses.replace(CASE, **fields)
+        assert count == 1 or library_choice(case, GPU).source == "default"
+        assert card.tune(*options.split(), grid=["--config", "block_n=32,64"]) == 0
+        assert len(card.entries()) == count and library_choice(case, GPU).source == "tuned"
+    assert library_choice(dataclasses.replace(case, seq=2**20), GPU).source == "tuned"  # top_k counts, not the context
+    assert library_choice(CASE, GPU).source == "default"
