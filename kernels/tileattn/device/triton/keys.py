@@ -12,6 +12,8 @@ from tileattn.device.common.unpack import load_unpacked
 from tileattn.device.common.views import KVViews, at, load_rows, load_tile, load_values, row_elements
 from tileattn.device.triton.pieces import load_tile_pieces
 
+WIDE_ROW = tl.constexpr(512)  # channels
+
 
 class KVTile(NamedTuple):
     k: tl.tuple  # (block_n, channels) tensors, as in pieces.py
@@ -50,6 +52,8 @@ def load_kv(
     else:
         if spec.sparse:
             page, slot = split_slots(slots, kv.page_size, spec)
+        elif spec.k.block_d >= WIDE_ROW and spec.block_n <= 2 * spec.page_size:
+            page, slot = one_or_two_pages(batch, seq, tiles, start, edge, spec)
         else:
             page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, mask, kv.page_size, spec)
         page = tl.minimum(page.to(tl.uint32), tl.cast(kv.pages - 1, tl.uint32))  # a wrong id stays in the cache
@@ -70,6 +74,20 @@ def load_kv(
             if spec.v.token_scales:
                 v_scale = k_scale if spec.latent else load_values(at(kv.v_scale, page, slot, head), mask)
     return KVTile(k, v, k_scale, v_scale, present)
+
+
+@triton.jit
+def one_or_two_pages(
+    batch: Batch, seq: Sequence, tiles: TileRange, start: tl.tensor, edge: tl.constexpr, spec: ConstSpec
+) -> tuple:
+    """Look up each page once. A warp spans a wide row, so each thread would otherwise look up many rows."""
+    step, middle = tl.arange(0, spec.block_n), start + spec.page_size
+    page, slot = page_and_slot(batch, seq.id, start, 0, middle > tiles.lo if edge else None, 0, spec)
+    page = tl.broadcast_to(page, [spec.block_n])
+    if spec.block_n > spec.page_size:
+        second, _ = page_and_slot(batch, seq.id, middle, 0, middle < tiles.hi if edge else None, 0, spec)
+        page = tl.where(step < spec.page_size, page, second)
+    return page, slot + step % spec.page_size
 
 
 @triton.jit
