@@ -35,6 +35,7 @@ def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
         packed=problem.packed,
         early_queries=problem.early_queries,
         more_keys=problem.more_keys,
+        keys_first=keys_first(problem, gpu, block_m),
         rotate=kv.rotate,
         page_size=static_page_size(kv),
         latent=kv.latent,
@@ -52,6 +53,20 @@ def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
         in_key_order=problem.chunk_invariant,
         scale_only=is_scale_only(problem) and not kv.quantised,
     )
+
+
+def uses_wgmma(problem: Problem, gpu: Gpu, block_m: int) -> bool:
+    """Whether a plain kernel's products read their operands straight from shared memory."""
+    return gpu.arch == 90 and not problem.fp32 and block_m >= 64
+
+
+def keys_first(problem: Problem, gpu: Gpu, block_m: int) -> bool:
+    """Above 256 channels Triton lays a tile's warps side by side, and with q·kᵀ there are too few keys for them all.
+
+    With k·qᵀ each warp has rows of its own, and none repeats another's work.
+    """
+    wide = max(problem.kv.qk_dim, problem.kv.v_dim) > 256
+    return wide and block_m >= 32 and not (problem.fp32 or problem.backward or uses_wgmma(problem, gpu, block_m))
 
 
 def is_scale_only(problem: Problem) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileattn.device.hopper.warpgroup import ROWS
-from tileattn.device.triton.merge import fan_in
 from tileattn.device.triton.shares import KEYS_PER_QUERY, LONG_CONTEXT, MIN_SPLIT, PREFILL_ROWS
+from tileattn.device.triton.splits import fan_in
 from tileattn.planning.division import max_turn_len
 from tileattn.planning.head_splits import divide_work
 from tileattn.planning.kernel import Choice

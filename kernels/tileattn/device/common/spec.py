@@ -78,6 +78,7 @@ class Spec(_Constant):
     packed: bool = False  # whether the sequences lie end to end on the token axis
     early_queries: bool = True  # whether queries before position 0 attend; otherwise they are padding
     more_keys: bool = False  # whether a backward pass's output and LSE may cover keys that it is not given
+    keys_first: bool = False  # whether scores are computed as k·qᵀ
     scores_ahead: bool = False  # whether the inner loop multiplies by the next tile's K before this tile's softmax
     in_key_order: bool = False  # whether every key tile is an edge tile, so that no row's sums depend on other rows
 
@@ -106,6 +107,11 @@ class Spec(_Constant):
         pieces = (k.piece(0, self.k_split), k.piece(self.k_split, k.dim)) if self.k_split else (k,)
         object.__setattr__(self, "k_pieces", pieces)
         super().__post_init__()
+
+    @property
+    def wide(self) -> bool:
+        """Whether a head dim is above 256."""
+        return max(self.k.block_d, self.v.block_d) > 256
 
     @property
     def natural_units(self) -> bool:

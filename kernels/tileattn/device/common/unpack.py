@@ -69,24 +69,28 @@ INT4 = """
 
 
 @triton.jit
-def unpack(words: tl.tensor, codec: tl.constexpr) -> tuple:
-    """Return a tensor for each code of a 16-bit word, from its lowest bits up."""
+def unpack(words: tl.tensor, codec: tl.constexpr, shared: tl.constexpr = False) -> tuple:
+    """Return a tensor for each code of a 16-bit word, from its lowest bits up.
+
+    Triton has each warp unpack all that it multiplies. With `shared`, the warps divide the work and share the result.
+    """
     ptx: tl.constexpr = codec.unpack_ptx
-    parts = unpack_part(words, ptx, "even"), unpack_part(words, ptx, "odd")
+    parts = unpack_part(words, ptx, "even", shared), unpack_part(words, ptx, "odd", shared)
     if codec.bits == 4:
-        parts += unpack_part(words, ptx, "third"), unpack_part(words, ptx, "fourth")  # type: ignore[assignment]
+        upper = unpack_part(words, ptx, "third", shared), unpack_part(words, ptx, "fourth", shared)
+        parts += upper  # type: ignore[assignment]
     return parts
 
 
 @triton.jit
-def unpack_part(words: tl.tensor, ptx: tl.constexpr, part: tl.constexpr) -> tl.tensor:
+def unpack_part(words: tl.tensor, ptx: tl.constexpr, part: tl.constexpr, shared: tl.constexpr) -> tl.tensor:
     """Triton 3.8 would send a second result through shared memory. ptxas drops the work that is not used."""
     block: tl.constexpr = "{ .reg .b32 even, odd, third, fourth;" + ptx + "mov.b32 $0, " + part + "; }"
-    return tl.inline_asm_elementwise(block, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(block, "=r,r", [words], tl.float16, is_pure=not shared, pack=2)
 
 
 @triton.jit
-def load_unpacked(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> tuple:
+def load_unpacked(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels, shared: tl.constexpr) -> tuple:
     """Return the parts of rows of a quantised cache, each (rows, block_d / parts)."""
     count: tl.constexpr = channels.dim // channels.parts  # of words
     block: tl.constexpr = channels.block_d // channels.parts
@@ -98,7 +102,7 @@ def load_unpacked(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> 
         pointers, exists = row_elements(rows, mask, 1, 2 * count, 2 * block)
         even, odd = even_and_odd(tl.load(pointers, exists, 0).to(tl.uint16))
         words = even | (odd << 8)
-    return unpack(words, channels.codec)
+    return unpack(words, channels.codec, shared)
 
 
 @triton.jit

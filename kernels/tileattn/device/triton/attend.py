@@ -73,7 +73,9 @@ def attend(
     # The maximum starts at the bottom of the fast range, so its last value tells whether every step was in range.
     fast_range = (FAST_RANGE_SCALED if spec.scale_only or spec.natural_units else FAST_RANGE_LOG2) / unit
     state = softmax_start(tl.full([spec.block_m], LOWEST, tl.float32) if spec.fp32 else -fast_range)
-    partial_sums: tl.constexpr = spec.block_m <= SHORT_TILE and spec.block_n >= WARP_COLUMNS and not spec.fp32
+    partial_sums: tl.constexpr = (
+        spec.block_m <= SHORT_TILE and spec.block_n >= WARP_COLUMNS and not (spec.fp32 or spec.keys_first)
+    )
     if partial_sums:
         state = SoftmaxState(state.row_max, state.offset, tl.full([spec.block_m, WARP_COLUMNS], 0.0, tl.float32))
     v_parts: tl.constexpr = spec.v.parts
@@ -97,7 +99,10 @@ def attend(
             bias = load_bias(place, scoring, spec)
             seen = (tile.present[None, :] if spec.sparse else visible(place, scoring, spec)) if edge else None
 
-            x = row_products(query.parts, tile.k)  # (block_m, block_n)
+            if spec.keys_first:
+                x = row_products(tile.k, query.parts, spec).T
+            else:
+                x = row_products(query.parts, tile.k, spec)  # (block_m, block_n)
             if spec.scores_ahead and not edge:  # that was the next tile's, so this tile's softmax can run under it
                 x, x_ahead = x_ahead, x
             if not spec.scale_only:
@@ -155,7 +160,7 @@ def first_inner_product(
     x = tl.full([spec.block_m, spec.block_n], 0.0, tl.float32)
     if tile_count(tiles, False) > 0:
         start = tile_start(tiles, 0, False, spec) if order is None else look_up(order, tiles, 0, False) * spec.block_n
-        x = row_products(query.parts, load_dense_k(kv, tma, seq, head, start, None, spec))
+        x = row_products(query.parts, load_dense_k(kv, tma, seq, head, start, None, spec), spec)
     return x
 
 

@@ -95,8 +95,8 @@ def dq_kernel(
             start = tile_start(tiles, step, edge, spec) if order is None else listed_tile * spec.block_n
             listed_tile = look_up(order, tiles, step + 1, edge)
             tile = load_kv(kv, (k_tma, v_tma), batch, seq, kv_head, tiles, start, edge, spec)
-            qk = row_products(q, tile.k)  # (queries, keys)
-            dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
+            qk = row_products(q, tile.k, spec)  # (queries, keys)
+            dp = row_products((d_out,), tile.v, spec)
             place = score_coordinates(seq, rows, start, spec)
             x, derivative = scores_and_derivative(qk, place, start, slope, scoring, edge, spec)
             seen = visible(place, scoring, spec) if edge else None
@@ -160,8 +160,8 @@ def dkdv_kernel(
             saved = at(grads.saved, seq_id, seq.q_start + query, head)
             lse, delta = load_values(saved, mask)[None, :], load_values(saved + grads.field_stride, mask)[None, :]
             row_max = load_values(saved + 2 * grads.field_stride, mask)[None, :] if edge else None
-            qk = row_products(k, q)  # (keys, queries)
-            dp = tl.dot(v, d_out.T, input_precision="ieee")
+            qk = row_products(k, q, spec)  # (keys, queries)
+            dp = row_products((v,), (d_out,), spec)
             place = Coordinates(seq, head, query[None, :] + (seq.k_len - seq.q_len), key[:, None])
             slope = load_per_head(scoring.slopes, seq_id, head, True)
             x, derivative = scores_and_derivative(qk, place, first, slope, scoring, edge, spec)

@@ -104,9 +104,9 @@ def bias_gradient(
     lse, delta = load_values(saved, exists), load_values(saved + grads.field_stride, exists)
     row_max = load_values(saved + 2 * grads.field_stride, exists)
 
-    x = row_products(q, k) * score_factor(scoring, spec)
+    x = row_products(q, k, spec) * score_factor(scoring, spec)
     x = apply_options(x, place, start, load_per_head(scoring.slopes, seq.id, head, True), scoring, spec)
     p = rebuild_weights(apply_score_mod(x, place, scoring, True, spec), lse, row_max, seen, scoring, spec)
-    dp = tl.dot(d_out, v.T, input_precision="ieee")
+    dp = row_products((d_out,), (v,), spec)
     dp = amplify(drop(dp, keeps(place, start, seed, scoring.dropout)), scoring.dropout)
     return tl.where(seen, p * (dp - delta) * mod_derivative(x, place, scoring, True, spec), 0.0)

@@ -17,7 +17,7 @@ from tileattn.device.common.tiles import clip
 from tileattn.device.common.views import KVViews, QueryViews
 from tileattn.device.triton.append import APPEND_COUNTERS, NewTokens, append_by_ticket, await_append, reset_append
 from tileattn.device.triton.attend import attend, store_result
-from tileattn.device.triton.merge import States, merge_splits
+from tileattn.device.triton.merge import States
 from tileattn.device.triton.shares import (
     SCAN,
     Routing,
@@ -30,6 +30,7 @@ from tileattn.device.triton.shares import (
     uniform_share,
     work_of,
 )
+from tileattn.device.triton.splits import merge_splits, store_partial
 
 LIMITS = ["max_q_len", "max_turn_len", "sm_count", "splits", "max_items", "counters_per_item"]
 
@@ -121,9 +122,9 @@ def attend_split(
         tiles = clip(tiles, first.to(tl.int32), end.to(tl.int32))
     out, lse = attend(queries.q, kv, (None, None), batch, scoring, work.seq, rows, tiles, order, done == 0, spec)
 
-    counters += APPEND_COUNTERS + split.first_counter
-    out, lse, is_last = merge_splits(
-        out, lse, split.number, split.total, partials, split.first_slot, counters, rows.exists, spec.v
-    )
-    if is_last:
+    if split.total == 1:
         store_result(queries, work.seq, rows, out, lse, spec)
+    else:
+        store_partial(partials, split.first_slot + split.number, row, out, lse, rows.exists, spec)
+        counters += APPEND_COUNTERS + split.first_counter
+        merge_splits(queries, partials, counters, batch, work.seq, kv_head, first_row, split, spec)

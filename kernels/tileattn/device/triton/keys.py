@@ -12,8 +12,6 @@ from tileattn.device.common.unpack import load_unpacked
 from tileattn.device.common.views import KVViews, at, load_rows, load_tile, load_values, row_elements
 from tileattn.device.triton.pieces import load_tile_pieces
 
-WIDE_ROW = tl.constexpr(512)  # channels
-
 
 class KVTile(NamedTuple):
     k: tl.tuple  # (block_n, channels) tensors, as in pieces.py
@@ -52,12 +50,12 @@ def load_kv(
     else:
         if spec.sparse:
             page, slot = split_slots(slots, kv.page_size, spec)
-        elif spec.k.block_d >= WIDE_ROW and spec.block_n <= 2 * spec.page_size:
+        elif spec.wide and spec.block_n <= 2 * spec.page_size:
             page, slot = one_or_two_pages(batch, seq, tiles, start, edge, spec)
         else:
             page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, mask, kv.page_size, spec)
         page = tl.minimum(page.to(tl.uint32), tl.cast(kv.pages - 1, tl.uint32))  # a wrong id stays in the cache
-        k = load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[0])
+        k = load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[0], spec.keys_first)
         if spec.latent:
             v = k
         elif spec.v.quantised:
@@ -65,7 +63,7 @@ def load_kv(
         else:
             v = load_parts(at(kv.v, page, slot, head), mask, spec.v)
         if spec.k_split:
-            k = k + load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[1])
+            k = k + load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[1], spec.keys_first)
         if spec.k.token_scales and spec.v.token_scales and spec.block_n == 64 and not spec.latent:
             k_scale, v_scale = load_pair(at(kv.k_scale, page, slot, head), at(kv.v_scale, page, slot, head), mask)
         else:
@@ -116,9 +114,9 @@ def load_v(tile: KVTile, edge: tl.constexpr, spec: ConstSpec) -> tuple:
 
 
 @triton.jit
-def load_parts(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels) -> tuple:
+def load_parts(rows: tl.tensor, mask: tl.tensor, channels: ConstChannels, shared: tl.constexpr = False) -> tuple:
     if channels.quantised:
-        parts = load_unpacked(rows, mask, channels)
+        parts = load_unpacked(rows, mask, channels, shared)
     else:
         parts = (load_rows(rows, mask, channels),)
     return parts

@@ -9,19 +9,6 @@ from tileattn.device.common.softmax import LOWEST, Lse
 from tileattn.device.common.spec import ConstChannels
 from tileattn.device.common.views import EndMarker, View, at, load_rows, store_rows
 
-LOAD_ELEMENTS = tl.constexpr(8192)  # 64 registers a thread, on four warps
-LOADS_PER_NODE = tl.constexpr(4)  # they run one after another, and a further level of the tree costs about as much
-
-
-@triton.constexpr_function
-def splits_per_load(rows: int, block_d: int) -> int:
-    return min(max(LOAD_ELEMENTS.value // (rows * block_d), 1), 8)
-
-
-@triton.constexpr_function
-def fan_in(rows: int, block_d: int) -> int:
-    return LOADS_PER_NODE.value * splits_per_load(rows, block_d)
-
 
 class States(NamedTuple):
     outs: View  # the batch axis counts the states
@@ -62,48 +49,6 @@ def merge(
             acc = acc * rescale[:, None] + weight[:, None] * tl.where(lse[:, None] == -float("inf"), 0.0, out)
     divisor = tl.where(row_sum == 0, 1.0, row_sum)
     return acc / divisor[:, None], Lse(tl.where(row_sum == 0, -float("inf"), row_max), tl.log(divisor))
-
-
-@triton.jit
-def merge_splits(
-    out: tl.tensor,
-    lse: Lse,
-    index: tl.tensor,
-    count: tl.tensor,
-    partials: States,
-    first_slot: tl.tensor,
-    counters: tl.tensor,
-    exists: tl.tensor,
-    channels: ConstChannels,
-) -> tuple:
-    """Hand in split `index` of `count`. Return the merged output and LSE, and whether they are complete here.
-
-    The splits are the leaves of a tree. The last program to arrive at a node merges its children in the order of their
-    keys and goes on, so no program waits, and the bits do not depend on which came last.
-    """
-    row = tl.arange(0, out.shape[0])
-    block: tl.constexpr = splits_per_load(out.shape[0], channels.block_d)
-    width: tl.constexpr = fan_in(out.shape[0], channels.block_d)
-    stride, is_last = 1, count > 0
-    while is_last and count > 1:
-        slot = first_slot + index * stride
-        store_rows(at(partials.outs, slot, row, 0), out, exists, channels)
-        tl.store(at(partials.lses, slot, row, 0), lse.row_max, exists)
-        tl.store(at(partials.lses, slot, row, 0) + partials.log_sum_offset, lse.log_sum, exists)
-
-        node = index // width
-        children = tl.minimum(count - node * width, width)
-        tl.debug_barrier()  # one thread makes the atomic, and it releases the others' stores only after a barrier
-        is_last = tl.atomic_add(counters + node, 1, sem="acq_rel") == children - 1
-        if is_last:
-            tl.store(counters + node, 0)
-            out, lse = merge(
-                partials, first_slot + node * width * stride, stride, children, row, exists, block, channels
-            )
-            tl.debug_barrier()  # the node's result will overwrite its first child's
-        index, count, stride = node, tl.cdiv(count, width), stride * width
-        counters += count
-    return out, lse, is_last
 
 
 @triton.jit(do_not_specialize=["count", "rows"])

@@ -46,11 +46,14 @@ def store_pieces(rows: tl.tensor, pieces: tl.tuple, factor: tl.tensor, mask: tl.
 
 
 @triton.jit
-def row_products(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+def row_products(a: tl.tuple, b: tl.tuple, spec: ConstSpec) -> tl.tensor:
     """Return a·bᵀ, summed over the channels of all the tensors."""
     x = tl.zeros([a[0].shape[0], b[0].shape[0]], tl.float32)
     for i in tl.static_range(len(a)):
-        x = tl.dot(a[i], b[i].to(a[i].dtype).T, x, input_precision="ieee")
+        left = a[i]
+        if spec.fp32 and spec.wide:  # A copy is in shared memory only for this product. Four tiles would not all fit.
+            left = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [left], tl.float32, is_pure=False, pack=1)
+        x = tl.dot(left, b[i].to(left.dtype).T, x, input_precision="ieee")
     return x
 
 

@@ -73,8 +73,8 @@ def recompute_stats(
     for step in tl.range(tiles.first, tiles.end, num_stages=1, disable_licm=True):
         start = (step if order is None else tl.load(order + step)) * spec.block_n
         tile = load_kv(kv, (None, None), batch, seq, rows.kv_head, tiles, start, True, spec)
-        qk = row_products(q, tile.k)
-        dp = tl.dot(d_out, tile.v[0].T, input_precision="ieee")
+        qk = row_products(q, tile.k, spec)
+        dp = row_products((d_out,), tile.v, spec)
         place = score_coordinates(seq, rows, start, spec)
         x = scores_and_derivative(qk, place, start, slope, scoring, True, spec)[0]
         x = tl.where(visible(place, scoring, spec), x, -float("inf"))

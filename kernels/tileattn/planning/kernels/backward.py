@@ -14,7 +14,7 @@ from tileattn.planning.defaults import family, padded_dim, pipeline_grid, uses_t
 from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.bias_gradient import bias_gradient
 from tileattn.planning.kernels.summaries import with_tile_lists
-from tileattn.planning.sizes import cdiv, grid_size, l2_section, spec_of
+from tileattn.planning.sizes import cdiv, grid_size, l2_section, spec_of, uses_wgmma
 from tileattn.planning.tma import tile_descriptors
 from tileattn.problem import Problem
 from tileattn.runtime import Launch
@@ -24,12 +24,12 @@ from tileattn.runtime.scratch import scratch
 
 # By padded head dim, (block_m, block_n, dq_block_n, num_warps, num_stages). dq has one accumulator, dk and dv have two.
 DEFAULTS = {
-    "hopper": {64: (128, 64, 64, 8, 3), 128: (128, 32, 64, 8, 3), 256: (64, 16, 32, 8, 3)},
-    "ampere": {64: (128, 32, 64, 8, 3), 128: (128, 32, 32, 8, 3), 256: (64, 32, 32, 8, 3)},
-    "small": {64: (128, 32, 64, 8, 3), 128: (64, 32, 32, 4, 3), 256: (32, 16, 16, 4, 3)},
-    "sm_100": {64: (128, 64, 128, 8, 3), 128: (128, 64, 128, 8, 2), 256: (64, 32, 64, 8, 2)},
-    "sm_120": {64: (128, 32, 32, 8, 3), 128: (64, 32, 32, 4, 3), 256: (32, 16, 16, 4, 3)},
-    "fp32": {64: (32, 32, 32, 8, 2), 128: (32, 16, 16, 8, 1), 256: (16, 16, 16, 8, 1)},
+    "hopper": {64: (128, 64, 64, 8, 3), 128: (128, 32, 64, 8, 3), 256: (64, 16, 32, 8, 3), 512: (32, 16, 16, 8, 2)},
+    "ampere": {64: (128, 32, 64, 8, 3), 128: (128, 32, 32, 8, 3), 256: (64, 32, 32, 8, 3), 512: (32, 16, 16, 8, 2)},
+    "small": {64: (128, 32, 64, 8, 3), 128: (64, 32, 32, 4, 3), 256: (32, 16, 16, 4, 3), 512: (16, 16, 16, 4, 2)},
+    "sm_100": {64: (128, 64, 128, 8, 3), 128: (128, 64, 128, 8, 2), 256: (64, 32, 64, 8, 2), 512: (32, 16, 16, 8, 2)},
+    "sm_120": {64: (128, 32, 32, 8, 3), 128: (64, 32, 32, 4, 3), 256: (32, 16, 16, 4, 3), 512: (16, 16, 16, 4, 2)},
+    "fp32": {64: (32, 32, 32, 8, 2), 128: (32, 16, 16, 8, 1), 256: (16, 16, 16, 8, 1), 512: (16, 16, 16, 8, 1)},
 }
 
 
@@ -37,9 +37,7 @@ class Backward(Kernel[BackwardConfig]):
     work, config_type = "backward", BackwardConfig
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[BackwardConfig]:
-        block_m, block_n, dq_block_n, warps, stages = DEFAULTS[family(problem, gpu)].get(
-            padded_dim(problem), (16, 16, 16, 8, 1)
-        )
+        block_m, block_n, dq_block_n, warps, stages = DEFAULTS[family(problem, gpu)][padded_dim(problem)]
         block_n, dq_block_n = (width_that_fits(problem, gpu, block_m, width, stages) for width in (block_n, dq_block_n))
         tiles = {"block_m": block_m, "block_n": block_n, "dq_block_n": dq_block_n}
         return with_fallbacks(BackwardConfig(**tiles, num_warps=warps, num_stages=stages, tma=uses_tma(gpu)))
@@ -69,7 +67,7 @@ class Backward(Kernel[BackwardConfig]):
             constants |= {"spec": spec, "maxnreg": register_limit(config.num_warps)}
             return [*lists, choice.launch(function, grid_size(problem, held, config.block_m), values, **constants)]
 
-        wgmma = gpu.arch == 90 and not problem.fp32 and config.block_m >= 64
+        wgmma = uses_wgmma(problem, gpu, config.block_m)
         keys, queries = (operands.kv.k_cache, operands.kv.values), (operands.q, operands.gradients.d_out)
         return [
             *launch(dq_kernel, q_rows, keys, problem.k_size, config.dq_block_n),

@@ -9,8 +9,9 @@ from tileattn.config import DecodeConfig
 from tileattn.device.common.views import View
 from tileattn.device.triton.append import APPEND_COUNTERS
 from tileattn.device.triton.decode import decode_kernel
-from tileattn.device.triton.merge import States, fan_in
+from tileattn.device.triton.merge import States
 from tileattn.device.triton.shares import MIN_SPLIT
+from tileattn.device.triton.splits import fan_in
 from tileattn.planning.arguments import Arguments
 from tileattn.planning.defaults import bytes_per_score, family, padded_dim, with_fallbacks
 from tileattn.planning.division import MAX_ROWS, all_short, all_turns, max_turn_len
@@ -18,6 +19,7 @@ from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.append import step_spec
 from tileattn.planning.kernels.summaries import with_tile_lists
 from tileattn.planning.sizes import cdiv, expected_rows, grid_size, power_of_two
+from tileattn.planning.wide import wide_tile
 from tileattn.problem import Problem
 from tileattn.runtime import INTERPRETING, Launch
 from tileattn.runtime.counters import counters
@@ -37,7 +39,10 @@ class Decode(Kernel[DecodeConfig]):
     def defaults(self, problem: Problem, gpu: Gpu) -> list[DecodeConfig]:
         """Two buffers of up to 32 KiB of K and V for each program, and as many programs on an SM as then fit."""
         card, dim = family(problem, gpu), padded_dim(problem)
-        row_bytes = problem.kv.k_format.row_bytes(dim) + problem.kv.v_format.row_bytes(dim)
+        if dim == 512:
+            return with_fallbacks(_wide_default(problem, gpu))
+        # A 4-bit tile takes the registers of an 8-bit one, and so gets its shape.
+        row_bytes = dim * (problem.kv.k_format.dtype.itemsize + problem.kv.v_format.dtype.itemsize)
         tallest = 16 if problem.fp32 else min(MAX_ROWS, 8192 // dim)
         block_m = _rows(problem, 16, tallest)
         has_room = card == "hopper" or (card == "sm_100" and not problem.kv.quantised)  # for 64 x 64 scores
@@ -48,12 +53,14 @@ class Decode(Kernel[DecodeConfig]):
             block_n, warps = 64, 2
         shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
         shared_bytes += 2 * block_m * block_n * bytes_per_score(problem)
-        many_registers = block_m > 16 or dim >= 256 or problem.fp32
+        many_registers = block_m > 16 or dim == 256 or problem.fp32
         programs = min(2 if many_registers else 3, max((gpu.shared_bytes + KIB) // shared_bytes, 1))
         tiles = {"block_m": block_m, "block_n": block_n, "num_warps": warps, "num_stages": 5 if problem.paged else 3}
         return with_fallbacks(DecodeConfig(**tiles, programs_per_sm=programs * 4 // warps))
 
     def tuning_grid(self, problem: Problem, gpu: Gpu) -> dict[str, Sequence[Any]]:
+        if padded_dim(problem) == 512:
+            return {"block_n": (16, 32, 64), "num_warps": (4, 8), "programs_per_sm": (1, 2), "num_stages": (3, 5, 7)}
         tiles = {"block_n": (32, 64, 128, 256), "num_warps": (2, 4, 8)}
         return {**tiles, "programs_per_sm": (1, 2, 3, 4), "num_stages": (3, 5, 7)}
 
@@ -112,6 +119,12 @@ def take_sequences(problem: Problem, gpu: Gpu, args: Arguments) -> tuple[Any, An
     args.index = index._replace(taken=taken)
     sm_count = 0 if problem.batch_invariant else gpu.sm_count
     return index, taken, (problem.max_decode_q_len, max_turn_len(problem, gpu), sm_count)
+
+
+def _wide_default(problem: Problem, gpu: Gpu) -> DecodeConfig:
+    tile = wide_tile(problem, gpu, _rows(problem, 16, MAX_ROWS))
+    programs = min(8 // tile.warps, max((gpu.shared_bytes + KIB) // tile.shared_bytes, 1))  # each has 255 registers
+    return DecodeConfig(**tile.settings(problem), programs_per_sm=programs)
 
 
 def _rows(problem: Problem, least: int, most: int) -> int:

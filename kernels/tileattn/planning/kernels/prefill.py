@@ -12,6 +12,7 @@ from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.summaries import with_tile_lists
 from tileattn.planning.sizes import expected_keys, expected_rows, grid_size, l2_section
 from tileattn.planning.tma import tile_descriptors
+from tileattn.planning.wide import wide_tile
 from tileattn.problem import Problem
 from tileattn.runtime import Launch
 from tileattn.runtime.gpu import Gpu
@@ -35,16 +36,18 @@ DEFAULTS = {
     ("sm_120", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (32, 32, 4, 5)},
     ("sm_120", "8-bit"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (32, 32, 4, 5)},
 }
-FP32_DEFAULTS = {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 256: (16, 16, 4, 2), 512: (16, 16, 8, 1)}
+FP32_DEFAULTS = {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 256: (16, 16, 4, 2)}
 
 
 class Prefill(Kernel[PrefillConfig]):
     work, config_type = "prefill", PrefillConfig
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[PrefillConfig]:
+        if padded_dim(problem) == 512:
+            return with_fallbacks(_wide_default(problem, gpu))
         storage = "8-bit" if problem.kv.quantised else "paged" if problem.paged else "dense"
         row = FP32_DEFAULTS if problem.fp32 else DEFAULTS[family(problem, gpu), storage]
-        block_m, block_n, warps, stages = row.get(padded_dim(problem), (32, 16, 8, 3))
+        block_m, block_n, warps, stages = row[padded_dim(problem)]
         # A batch-invariant call's tiles must not follow the batch.
         if block_m > 64 and not problem.batch_invariant and expected_rows(problem, 64, 128) == 64:
             block_m, warps = 64, 4
@@ -55,7 +58,9 @@ class Prefill(Kernel[PrefillConfig]):
         return with_fallbacks(dataclasses.replace(config, tma=uses_tma(gpu), scores_ahead=ahead))
 
     def tuning_grid(self, problem: Problem, gpu: Gpu) -> dict[str, Sequence[Any]]:
-        tiles = {"block_m": (64, 128, 256), "block_n": (32, 64, 128), "num_warps": (4, 8)}
+        tiles: dict[str, Sequence[int]] = {"block_m": (64, 128, 256), "block_n": (32, 64, 128), "num_warps": (4, 8)}
+        if padded_dim(problem) == 512:
+            tiles |= {"block_m": (32, 64), "block_n": (16, 32, 64)}
         order = {"scores_ahead": (False, True)} if family(problem, gpu) == "hopper" and not problem.paged else {}
         return {**tiles, **pipeline_grid(problem, gpu), **order}
 
@@ -68,3 +73,8 @@ class Prefill(Kernel[PrefillConfig]):
         scoring, lists = with_tile_lists(problem, spec, args)
         values = args.queries, args.kv, *tma, scoring, args.index, *args.sizes, section, problem.max_decode_q_len
         return [*lists, choice.launch(prefill_kernel, programs, values, spec=spec)]
+
+
+def _wide_default(problem: Problem, gpu: Gpu) -> PrefillConfig:
+    tile = wide_tile(problem, gpu, 64)
+    return PrefillConfig(**tile.settings(problem), tma=family(problem, gpu) == "hopper")
