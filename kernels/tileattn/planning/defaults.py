@@ -1,12 +1,15 @@
 """What the plain kernels' default configs have in common. They are large tiles that do not spill. None was timed."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import TypeVar
 
 from tileattn.planning.kernel import C
 from tileattn.planning.sizes import power_of_two
 from tileattn.problem import Problem
 from tileattn.runtime.gpu import KIB, Gpu
 
+T = TypeVar("T")
 SPARE_BYTES = 8 * KIB  # of shared memory, for barriers, row statistics and changes of layout
 
 
@@ -26,6 +29,13 @@ def uses_tma(gpu: Gpu) -> bool:
 def padded_dim(problem: Problem) -> int:
     """Return which column applies: 64, 128, 256 or 512. A latent key's last channels do not count."""
     return min(power_of_two(max(problem.kv.qk_dim, problem.kv.v_dim, 64)), 512)
+
+
+def default_in(row: Mapping[int, T], problem: Problem) -> T:
+    """Return a table's entry for the head dims. Column 192 is for a q·k dim of 136 to 192, with a v dim up to 128."""
+    if 192 in row and 128 < problem.kv.qk_dim <= 192 and problem.kv.v_dim <= 128:
+        return row[192]
+    return row[padded_dim(problem)]
 
 
 def bytes_per_score(problem: Problem) -> int:

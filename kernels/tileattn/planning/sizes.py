@@ -63,10 +63,13 @@ def uses_wgmma(problem: Problem, gpu: Gpu, block_m: int) -> bool:
 def keys_first(problem: Problem, gpu: Gpu, block_m: int) -> bool:
     """Above 256 channels Triton lays a tile's warps side by side, and with q·kᵀ there are too few keys for them all.
 
-    With k·qᵀ each warp has rows of its own, and none repeats another's work.
+    With k·qᵀ each warp has rows of its own, and none repeats another's work. wgmma repeats none either way, and is
+    the faster with q·kᵀ, but there it spills on a latent or a quantised cache.
     """
-    wide = max(problem.kv.qk_dim, problem.kv.v_dim) > 256
-    return wide and block_m >= 32 and not (problem.fp32 or problem.backward or uses_wgmma(problem, gpu, block_m))
+    kv = problem.kv
+    if max(kv.qk_dim, kv.v_dim) <= 256 or block_m < 32 or problem.fp32 or problem.backward:
+        return False
+    return kv.latent or kv.quantised or not uses_wgmma(problem, gpu, block_m)
 
 
 def is_scale_only(problem: Problem) -> bool:

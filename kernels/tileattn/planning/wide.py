@@ -33,7 +33,8 @@ def wide_tile(problem: Problem, gpu: Gpu, rows: int) -> WideTile:
 
 def _tiles(problem: Problem, gpu: Gpu, block_m: int) -> Iterator[WideTile]:
     """Yield those of one height, best first."""
-    kv, spec, wgmma = problem.kv, spec_of(problem, gpu, block_m, 16), uses_wgmma(problem, gpu, block_m)
+    kv, spec = problem.kv, spec_of(problem, gpu, block_m, 16)
+    wgmma = uses_wgmma(problem, gpu, block_m) and not spec.keys_first
     k, v = sum(piece.block_d for piece in spec.k_pieces), 0 if kv.latent else spec.v.block_d
     loaded = kv.k_format.row_bytes(k) + kv.v_format.row_bytes(v) + block_m * bytes_per_score(problem)
     # Some products read a copy of their own: wgmma the buffer that is in use, and others the unpacked codes.

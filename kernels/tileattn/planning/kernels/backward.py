@@ -10,7 +10,7 @@ from tileattn.config import BackwardConfig
 from tileattn.device.common.gradients import GradientViews, RowStats
 from tileattn.device.triton.backward import dkdv_kernel, dq_kernel
 from tileattn.planning.arguments import Arguments, view
-from tileattn.planning.defaults import family, padded_dim, pipeline_grid, uses_tma, width_that_fits, with_fallbacks
+from tileattn.planning.defaults import default_in, family, pipeline_grid, uses_tma, width_that_fits, with_fallbacks
 from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.bias_gradient import bias_gradient
 from tileattn.planning.kernels.summaries import with_tile_lists
@@ -23,21 +23,27 @@ from tileattn.runtime.occupancy import register_limit
 from tileattn.runtime.scratch import scratch
 
 # By padded head dim, (block_m, block_n, dq_block_n, num_warps, num_stages). dq has one accumulator, dk and dv have two.
+# fmt: off
 DEFAULTS = {
-    "hopper": {64: (128, 64, 64, 8, 3), 128: (128, 32, 64, 8, 3), 256: (64, 16, 32, 8, 3), 512: (32, 16, 16, 8, 2)},
-    "ampere": {64: (128, 32, 64, 8, 3), 128: (128, 32, 32, 8, 3), 256: (64, 32, 32, 8, 3), 512: (32, 16, 16, 8, 2)},
-    "small": {64: (128, 32, 64, 8, 3), 128: (64, 32, 32, 4, 3), 256: (32, 16, 16, 4, 3), 512: (16, 16, 16, 4, 2)},
+    "hopper": {64: (128, 64, 64, 8, 3), 128: (128, 32, 64, 8, 3), 192: (128, 16, 32, 8, 3), 256: (64, 16, 32, 8, 3),
+               512: (32, 16, 16, 8, 2)},
+    "ampere": {64: (128, 32, 64, 8, 3), 128: (128, 32, 32, 8, 3), 192: (128, 16, 32, 8, 3), 256: (64, 32, 32, 8, 3),
+               512: (32, 16, 16, 8, 2)},
+    "small": {64: (128, 32, 64, 8, 3), 128: (64, 32, 32, 4, 3), 192: (64, 16, 16, 4, 3), 256: (32, 16, 16, 4, 3),
+              512: (16, 16, 16, 4, 2)},
     "sm_100": {64: (128, 64, 128, 8, 3), 128: (128, 64, 128, 8, 2), 256: (64, 32, 64, 8, 2), 512: (32, 16, 16, 8, 2)},
-    "sm_120": {64: (128, 32, 32, 8, 3), 128: (64, 32, 32, 4, 3), 256: (32, 16, 16, 4, 3), 512: (16, 16, 16, 4, 2)},
+    "sm_120": {64: (128, 32, 32, 8, 3), 128: (64, 32, 32, 4, 3), 192: (64, 16, 16, 4, 3), 256: (32, 16, 16, 4, 3),
+               512: (16, 16, 16, 4, 2)},
     "fp32": {64: (32, 32, 32, 8, 2), 128: (32, 16, 16, 8, 1), 256: (16, 16, 16, 8, 1), 512: (16, 16, 16, 8, 1)},
 }
+# fmt: on
 
 
 class Backward(Kernel[BackwardConfig]):
     work, config_type = "backward", BackwardConfig
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[BackwardConfig]:
-        block_m, block_n, dq_block_n, warps, stages = DEFAULTS[family(problem, gpu)][padded_dim(problem)]
+        block_m, block_n, dq_block_n, warps, stages = default_in(DEFAULTS[family(problem, gpu)], problem)
         block_n, dq_block_n = (width_that_fits(problem, gpu, block_m, width, stages) for width in (block_n, dq_block_n))
         tiles = {"block_m": block_m, "block_n": block_n, "dq_block_n": dq_block_n}
         return with_fallbacks(BackwardConfig(**tiles, num_warps=warps, num_stages=stages, tma=uses_tma(gpu)))

@@ -7,7 +7,15 @@ from typing import Any
 from tileattn.config import PrefillConfig
 from tileattn.device.triton.prefill import prefill_kernel
 from tileattn.planning.arguments import Arguments
-from tileattn.planning.defaults import family, padded_dim, pipeline_grid, uses_tma, width_that_fits, with_fallbacks
+from tileattn.planning.defaults import (
+    default_in,
+    family,
+    padded_dim,
+    pipeline_grid,
+    uses_tma,
+    width_that_fits,
+    with_fallbacks,
+)
 from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.summaries import with_tile_lists
 from tileattn.planning.sizes import expected_keys, expected_rows, grid_size, l2_section
@@ -20,20 +28,20 @@ from tileattn.runtime.gpu import Gpu
 # By padded head dim, (block_m, block_n, num_warps, num_stages). A page lookup takes stages of its own, and unpacking
 # 8 bits takes registers.
 DEFAULTS = {
-    ("hopper", "dense"): {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (128, 64, 8, 2)},
-    ("hopper", "paged"): {64: (128, 64, 8, 5), 128: (128, 128, 8, 5), 256: (128, 64, 8, 3)},
+    ("hopper", "dense"): {64: (128, 64, 8, 3), 128: (128, 64, 8, 3), 192: (128, 64, 8, 3), 256: (128, 64, 8, 2)},
+    ("hopper", "paged"): {64: (128, 64, 8, 5), 128: (128, 128, 8, 5), 192: (128, 64, 8, 5), 256: (128, 64, 8, 3)},
     ("hopper", "8-bit"): {64: (128, 64, 8, 5), 128: (128, 64, 8, 5), 256: (64, 32, 8, 5)},
-    ("ampere", "dense"): {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 3)},
-    ("ampere", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (64, 32, 8, 5)},
+    ("ampere", "dense"): {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 192: (128, 64, 8, 3), 256: (64, 32, 4, 3)},
+    ("ampere", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 192: (128, 64, 8, 5), 256: (64, 32, 8, 5)},
     ("ampere", "8-bit"): {64: (128, 32, 8, 5), 128: (128, 32, 8, 5), 256: (64, 32, 8, 5)},
-    ("small", "dense"): {64: (128, 64, 4, 3), 128: (128, 32, 8, 3), 256: (32, 32, 4, 3)},
-    ("small", "paged"): {64: (128, 64, 4, 5), 128: (128, 32, 8, 5), 256: (32, 32, 4, 5)},
+    ("small", "dense"): {64: (128, 64, 4, 3), 128: (128, 32, 8, 3), 192: (128, 32, 8, 3), 256: (32, 32, 4, 3)},
+    ("small", "paged"): {64: (128, 64, 4, 5), 128: (128, 32, 8, 5), 192: (128, 32, 8, 5), 256: (32, 32, 4, 5)},
     ("small", "8-bit"): {64: (128, 32, 8, 5), 128: (128, 32, 8, 5), 256: (32, 32, 4, 5)},
     ("sm_100", "dense"): {64: (128, 64, 4, 3), 128: (128, 128, 8, 3), 256: (128, 64, 8, 2)},
     ("sm_100", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (128, 32, 8, 5)},
     ("sm_100", "8-bit"): {64: (128, 64, 8, 5), 128: (128, 64, 8, 5), 256: (128, 64, 8, 5)},
-    ("sm_120", "dense"): {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (32, 32, 4, 3)},
-    ("sm_120", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (32, 32, 4, 5)},
+    ("sm_120", "dense"): {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 192: (128, 32, 8, 3), 256: (32, 32, 4, 3)},
+    ("sm_120", "paged"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 192: (128, 32, 8, 5), 256: (32, 32, 4, 5)},
     ("sm_120", "8-bit"): {64: (128, 64, 4, 5), 128: (128, 64, 8, 5), 256: (32, 32, 4, 5)},
 }
 FP32_DEFAULTS = {64: (64, 32, 8, 2), 128: (32, 32, 8, 2), 256: (16, 16, 4, 2)}
@@ -47,7 +55,7 @@ class Prefill(Kernel[PrefillConfig]):
             return with_fallbacks(_wide_default(problem, gpu))
         storage = "8-bit" if problem.kv.quantised else "paged" if problem.paged else "dense"
         row = FP32_DEFAULTS if problem.fp32 else DEFAULTS[family(problem, gpu), storage]
-        block_m, block_n, warps, stages = row[padded_dim(problem)]
+        block_m, block_n, warps, stages = default_in(row, problem)
         # A batch-invariant call's tiles must not follow the batch.
         if block_m > 64 and not problem.batch_invariant and expected_rows(problem, 64, 128) == 64:
             block_m, warps = 64, 4
