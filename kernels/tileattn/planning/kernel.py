@@ -63,7 +63,7 @@ class Choice(Generic[C]):
 
     @property
     def spec(self) -> Spec:
-        return spec_of(self.problem, self.gpu, self.config.block_m, self.config.block_n)
+        return spec_of(self.problem, self.gpu, self.config.block_m, self.config.block_n, self.kernel.work == "decode")
 
     def launch(self, function: Any, programs: int, args: tuple[Any, ...], **constants: Any) -> Launch:
         """Return a launch with this choice's `spec`, warps and stages, unless `constants` give others."""

@@ -21,7 +21,7 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
+def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int, decodes: bool = False) -> Spec:
     kv = problem.kv
     k, v = channels_of(kv, problem.align, gpu)
     return Spec(
@@ -35,7 +35,7 @@ def spec_of(problem: Problem, gpu: Gpu, block_m: int, block_n: int) -> Spec:
         packed=problem.packed,
         early_queries=problem.early_queries,
         more_keys=problem.more_keys,
-        keys_first=keys_first(problem, gpu, block_m),
+        keys_first=keys_first(problem, gpu, block_m, decodes),
         rotate=kv.rotate,
         page_size=static_page_size(kv),
         latent=kv.latent,
@@ -60,16 +60,16 @@ def uses_wgmma(problem: Problem, gpu: Gpu, block_m: int) -> bool:
     return gpu.arch == 90 and not problem.fp32 and block_m >= 64
 
 
-def keys_first(problem: Problem, gpu: Gpu, block_m: int) -> bool:
+def keys_first(problem: Problem, gpu: Gpu, block_m: int, decodes: bool) -> bool:
     """Above 256 channels Triton lays a tile's warps side by side, and with q·kᵀ there are too few keys for them all.
 
     With k·qᵀ each warp has rows of its own, and none repeats another's work. wgmma repeats none either way, and is
-    the faster with q·kᵀ, but there it spills on a latent or a quantised cache.
+    the faster with q·kᵀ, but there it spills in the decode kernel, and on a latent or a quantised cache.
     """
     kv = problem.kv
     if max(kv.qk_dim, kv.v_dim) <= 256 or block_m < 32 or problem.fp32 or problem.backward:
         return False
-    return kv.latent or kv.quantised or not uses_wgmma(problem, gpu, block_m)
+    return decodes or kv.latent or kv.quantised or not uses_wgmma(problem, gpu, block_m)
 
 
 def is_scale_only(problem: Problem) -> bool:

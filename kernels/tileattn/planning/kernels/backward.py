@@ -25,7 +25,7 @@ from tileattn.runtime.scratch import scratch
 # By padded head dim, (block_m, block_n, dq_block_n, num_warps, num_stages). dq has one accumulator, dk and dv have two.
 # fmt: off
 DEFAULTS = {
-    "hopper": {64: (128, 64, 64, 8, 3), 128: (128, 32, 64, 8, 3), 192: (128, 16, 32, 8, 3), 256: (64, 16, 32, 8, 3),
+    "hopper": {64: (128, 64, 64, 8, 3), 128: (128, 32, 64, 8, 3), 192: (64, 16, 32, 4, 3), 256: (64, 16, 32, 8, 3),
                512: (32, 16, 16, 8, 2)},
     "ampere": {64: (128, 32, 64, 8, 3), 128: (128, 32, 32, 8, 3), 192: (128, 16, 32, 8, 3), 256: (64, 32, 32, 8, 3),
                512: (32, 16, 16, 8, 2)},

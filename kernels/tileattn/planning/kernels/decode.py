@@ -122,7 +122,7 @@ def take_sequences(problem: Problem, gpu: Gpu, args: Arguments) -> tuple[Any, An
 
 
 def _wide_default(problem: Problem, gpu: Gpu) -> DecodeConfig:
-    tile = wide_tile(problem, gpu, _rows(problem, 16, MAX_ROWS))
+    tile = wide_tile(problem, gpu, _rows(problem, 16, MAX_ROWS), decodes=True)
     programs = min(8 // tile.warps, max((gpu.shared_bytes + KIB) // tile.shared_bytes, 1))  # each has 255 registers
     return DecodeConfig(**tile.settings(problem), programs_per_sm=programs)
 
