@@ -61,7 +61,7 @@ def training_with_a_mask_a_learned_bias_and_dropout():
 
 
 def fp32_training_at_the_largest_dim():
-    train(tileattn.attention, *(meta(1, 2048, 4, 256, dtype=FP32) for _ in "qkv"))
+    train(tileattn.attention, *(meta(1, 2048, 4, 512, dtype=FP32) for _ in "qkv"))
 
 
 def prefill_on_rows_that_tma_cannot_describe():
@@ -79,9 +79,9 @@ def e5m2_step_with_rope_and_every_option():
 
 
 def fp32_step_at_the_largest_dim():
-    q, k, v = (meta(8, 1, heads, 256, dtype=FP32) for heads in (32, 8, 8))
+    q, k, v = (meta(8, 1, heads, 512, dtype=FP32) for heads in (32, 8, 8))
     rope = tileattn.Rope(meta(8192, 128, dtype=FP32), meta(8192, 128, dtype=FP32))
-    tileattn.decode_step(q, k, v, cache(FP32, 256, page_size=1), indices(8, 512), indices(8), rope=rope)
+    tileattn.decode_step(q, k, v, cache(FP32, 512, page_size=1), indices(8, 512), indices(8), rope=rope)
 
 
 def ragged_batch_on_rotated_int8_with_every_option():

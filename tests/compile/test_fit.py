@@ -20,6 +20,42 @@ DEFAULTS = {
     "paged_prefill": {"kernel": "prefill", "kv_dtype": "bf16"},
     "int8_prefill": {"kernel": "prefill", "kv_dtype": "int8"},
 }
+LATENT = {"kernel": "decode", "latent": True, "kv_heads": 1, "dim": 576}
+# The plain kernels' other shapes. CI compiles the first table, and `scripts/test-long archs` both.
+SHAPES = {
+    "latent_16": LATENT | {"heads": 16},
+    "latent_64": LATENT | {"heads": 64},
+    "latent_int8_64": LATENT | {"heads": 64, "kv_dtype": "int8"},
+    "prefill_512": {"kernel": "prefill", "dim": 512},
+    "backward_512": {"kernel": "backward", "dim": 512},
+    "backward_192_128": {"kernel": "backward", "dim": 192, "v_dim": 128},
+}
+MORE_SHAPES = {
+    "latent_32": LATENT | {"heads": 32},
+    "latent_16_by_4": LATENT | {"heads": 16, "q_len": 4, "page_size": 64},
+    "latent_128_step": LATENT | {"heads": 128, "step": True, "page_size": 64},
+    "latent_fp8_16": LATENT | {"heads": 16, "kv_dtype": "fp8"},
+    "latent_fp8_32": LATENT | {"heads": 32, "kv_dtype": "fp8", "scales": "tensor"},
+    "latent_prefill": LATENT | {"heads": 16, "kernel": "prefill"},
+    "latent_fp8_prefill": LATENT | {"heads": 16, "kernel": "prefill", "kv_dtype": "fp8"},
+    "sparse": {"kernel": "decode", "top_k": 2048},
+    "sparse_int8": {"kernel": "decode", "top_k": 2048, "kv_dtype": "int8"},
+    "sparse_latent_16": LATENT | {"heads": 16, "top_k": 2048},
+    "sparse_latent_fp8_128": LATENT | {"heads": 128, "top_k": 2048, "kv_dtype": "fp8"},
+    "decode_512": {"kernel": "decode", "dim": 512},
+    "speculative_512": {"kernel": "decode", "dim": 512, "q_len": 16},
+    "int8_decode_512": {"kernel": "decode", "dim": 512, "kv_dtype": "int8"},
+    "int8_prefill_512": {"kernel": "prefill", "dim": 512, "kv_dtype": "int8"},
+    "prefill_192_128": {"kernel": "prefill", "dim": 192, "v_dim": 128},
+    "paged_prefill_192_128": {"kernel": "prefill", "dim": 192, "v_dim": 128, "kv_dtype": "bf16"},
+    "decode_192_128": {"kernel": "decode", "dim": 192, "v_dim": 128},
+    "int4_decode": {"kernel": "decode", "kv_dtype": "int4"},
+    "int4_decode_64": {"kernel": "decode", "kv_dtype": "int4", "dim": 64},
+    "int4_v_decode": {"kernel": "decode", "kv_dtype": "int8", "v_dtype": "int4"},
+    "int4_v_decode_256": {"kernel": "decode", "kv_dtype": "int8", "v_dtype": "int4", "dim": 256},
+    "int4_prefill": {"kernel": "prefill", "kv_dtype": "int4"},
+    "int4_v_prefill": {"kernel": "prefill", "kv_dtype": "int8", "v_dtype": "int4"},
+}
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -39,6 +75,16 @@ def test_defaults_fit_and_do_not_spill_in_the_inner_loop(compiled, name, dim, ar
         if arch in (80, 90) or (arch >= 100 and DEFAULTS[name]["kernel"] != "decode"):  # those chosen for no spills
             assert kernel.loops and not kernel.spills_in_inner_loop and not kernel.serialised, kernel.flag
             assert kernel.blocks_per_sm >= getattr(config, "programs_per_sm", 1)  # decode runs as one wave
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", [*SHAPES, *(pytest.param(name, marks=pytest.mark.long) for name in MORE_SHAPES)])
+def test_other_shapes_fit_and_do_not_spill_in_the_inner_loop(compiled, name, arch):
+    config, kernels = compiled(arch, variant="triton", **(SHAPES | MORE_SHAPES)[name])
+    for kernel in kernels:
+        assert kernel.blocks_per_sm >= getattr(config, "programs_per_sm", 1), kernel.flag
+        if arch in (80, 90):
+            assert kernel.loops and not kernel.spills_in_inner_loop and not kernel.serialised, kernel.flag
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,44 @@ def test_decode(compiled, kv_dtype, most, form):
     assert sum(loop.opcodes.get(name, 0) for name in SLOW_CONVERSIONS) <= 8
 
 
+def per_token(compiled, **fields):
+    config, (kernel,) = compiled(90, kernel="decode", **fields)
+    assert not kernel.loops[0].spills and kernel.loops[0].buffers >= 2
+    return kernel.loops[0].instructions * config.num_warps / config.block_n
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_dtype, most", [("int8", 1.0), ("int4", 0.95)])
+def test_4_bits_take_no_more_instructions_than_int8(compiled, kv_dtype, most):
+    assert per_token(compiled, kv_dtype=kv_dtype, v_dtype="int4") <= most * per_token(compiled, kv_dtype="int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_latent_decode_with_16_heads(compiled, page_size):
+    latent = {"latent": True, "dim": 576, "heads": 16, "kv_heads": 1, "page_size": page_size}
+    assert per_token(compiled, **latent) / (2 * 576 / 1024) <= 60  # for each KiB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields, channels",
+    [
+        ({"kernel": "prefill", "dim": 192, "v_dim": 128}, [192 + 128]),
+        ({"kernel": "backward", "dim": 192, "v_dim": 128}, [2 * 192 + 128, 2 * (192 + 128)]),
+        ({"kernel": "decode", "latent": True, "dim": 576, "heads": 64, "kv_heads": 1}, [576 + 512]),
+    ],
+    ids=["prefill", "backward", "latent"],
+)
+def test_no_product_is_padded_or_repeated(compiled, fields, channels):
+    """On sm_80, where a product has one shape. `channels` has each kernel's multiply-adds for one score."""
+    config, kernels = compiled(80, **fields)
+    widths = (config.dq_block_n, config.block_n) if len(kernels) == 2 else (config.block_n,)
+    for kernel, block_n, needed in zip(kernels, widths, channels, strict=True):
+        done = kernel.loops[0].matrix["HMMA.16816"] * kernel.warps * 16 * 8 * 16
+        assert done == config.block_m * block_n * needed
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("q_len, most", [(4, 130), (8, 190)])
 def test_int8_decode_with_many_rows(compiled, q_len, most):

@@ -1,10 +1,14 @@
 """The bytes that kernels load, counted by the interpreter."""
 
 import pytest
+import torch
 
-from support.case import BACKWARD, BF16, DECODE, DENSE, E4M3, INT8, PREFILL, STEP, VARLEN, Case, each
+import tileattn
+from support.case import BACKWARD, BF16, DECODE, DENSE, E4M3, INT4, INT8, PREFILL, SPARSE, STEP, VARLEN, Case, each
 from support.judge import build
+from tileattn import runtime
 from tileattn.interpreter import trace
+from tileattn.runtime import gpu
 
 pytestmark = pytest.mark.interpreter
 
@@ -17,7 +21,9 @@ def traced(case, device):
 
 
 def cached(call):
-    return [x for x in (*call.stores, call.cache.k_scale, call.cache.v_scale) if x is not None]
+    cache = call.cache
+    tensors = (cache.k, cache.k_scale) if cache.is_latent else (cache.k, cache.k_scale, cache.v, cache.v_scale)
+    return [x for x in tensors if x is not None]
 
 
 def bytes_per_token(call):
@@ -25,6 +31,7 @@ def bytes_per_token(call):
 
 
 LLAMA = Case("paged", ((1, 300), (1, 1)), heads=32, kv_heads=8, dim=128, dtype=BF16)
+LATENT = LLAMA.but(latent=True, dim=576, v_dim=512, kv_heads=1, lengths=((1, 100), (1, 1)))
 
 
 @each(
@@ -36,12 +43,35 @@ LLAMA = Case("paged", ((1, 300), (1, 1)), heads=32, kv_heads=8, dim=128, dtype=B
         "splits": DECODE.but(num_splits=3, kv_dtype=INT8, dim=80, page_size=24),
         "speculative": LLAMA.but(lengths=((4, 300),), heads=8, kv_heads=1),
         "ragged_speculative": LLAMA.but(call="ragged", lengths=((1, 70), (4, 300)), heads=4, kv_heads=1),
+        "int4": LLAMA.but(kv_dtype=INT4, heads=8, kv_heads=2),
+        "latent_16_heads": LATENT.but(heads=16, kv_dtype=E4M3),
+        "latent_64_heads": LATENT.but(heads=64),
+        "latent_64_rows": LATENT.but(heads=16, lengths=((4, 100),), call="step", kv_dtype=INT8),
     },
 )
 def test_decode_reads_each_byte_of_the_cache_once(device, case):
     call, traffic = traced(case, device)
     fewest = sum(call.k_lens) * bytes_per_token(call)
     assert fewest <= traffic.loaded(*cached(call)) <= 1.01 * fewest
+
+
+@pytest.mark.parametrize("arch, rows", [(80, 64), (89, 32), (90, 64), (100, 64), (120, 32)])
+@pytest.mark.parametrize("dtype", ["bf16", "int8"])
+def test_on_each_card_one_tile_holds_a_latent_sequence_s_rows(arch, rows, dtype):
+    cache = tileattn.PagedKV.allocate_latent(64, 64, 576, 512, dtype=dtype, device="meta")
+    q, table = (
+        torch.empty(2, rows // 16, 16, 576, dtype=BF16, device="meta"),
+        torch.empty(2, 32, dtype=torch.int32, device="meta"),
+    )
+    with gpu.assume(gpu.ARCHITECTURES[arch]), runtime.record() as launches:
+        tileattn.paged_attention(q, cache, table, table[:, 0], scale=0.1)
+    assert [launch.choice.config.block_m for launch in launches if launch.choice] == [rows]
+
+
+@each("case", {"ordinary": SPARSE.but(kv_dtype=INT8), "latent": SPARSE.but(latent=True, dim=48, v_dim=32, kv_heads=1)})
+def test_sparse_attention_reads_only_the_listed_slots(device, case):
+    call, traffic = traced(case.but(lengths=((2, 2000), (1, 0))), device)
+    assert traffic.loaded(*cached(call)) == (call.slots >= 0).sum() * bytes_per_token(call)
 
 
 @pytest.mark.parametrize("place", [0, 13])

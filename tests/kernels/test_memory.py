@@ -5,7 +5,7 @@ import torch
 
 import tileattn
 import tileattn_ref
-from support.case import E4M3, INT8, Case, each
+from support.case import E4M3, INT4, INT8, Case, each
 from support.judge import build
 from tileattn_bench.peak_memory import peak_bytes
 
@@ -36,6 +36,8 @@ def test_training_is_linear_in_the_length(device, function, backward):
         "decode": Case("paged", ((1, 0),)),
         "fp8_step": Case("step", ((1, 0),), kv_dtype=E4M3),
         "int8_rotated_step": Case("step", ((1, 0),), kv_dtype=INT8, rotate=True, k_offset=1, rotary_dim=32),
+        "int4_step": Case("step", ((1, 0),), kv_dtype=INT4),
+        "latent": Case("paged", ((1, 0),), latent=True, dim=48, v_dim=32),
         "int8_prefill": Case("paged", ((64, 0),), kv_dtype=INT8, config=tileattn.PrefillConfig(block_n=128)),
     },
 )
@@ -43,6 +45,13 @@ def test_paged_attention_does_not_grow_with_the_context(device, case):
     cases = (case.but(lengths=((case.lengths[0][0], keys),), heads=1, kv_heads=1) for keys in (512, 1024))
     (short, short_naive, _), (long, long_naive, _) = (peaks(case, device) for case in cases)
     assert long_naive > 1.8 * short_naive
+    assert 0 < long <= short
+
+
+def test_sparse_attention_grows_with_neither_the_context_nor_top_k(device):
+    cases = (Case("sparse", ((2, keys),), top_k=top_k) for keys, top_k in ((512, 128), (4096, 256)))
+    (short, short_naive, _), (long, long_naive, _) = (peaks(case, device) for case in cases)
+    assert long_naive > 1.5 * short_naive
     assert 0 < long <= short
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.case import BF16, EIGHT_BIT, FP16, FP32, Case
+from support.case import BF16, E4M3, EIGHT_BIT, FP16, FP32, INT4, INT8, Case
 from support.judge import check
 from support.pairs import covering
 
@@ -17,7 +17,9 @@ PATHS = {
     "step": Case("step", ((3, 400), (3, 0), (3, 2))),
     "prefill": Case("paged", ((70, 300), (70, 9))),
     "mixed": Case("ragged", ((1, 400), (70, 290), (0, 5), (3, 2)), padding=2),
+    "sparse": Case("sparse", ((2, 400), (1, 0), (1, 17)), padding=1, top_k=300),
 }
+LATENT = {"latent": True, "dim": 576, "v_dim": 512, "kv_heads": 1}
 # A setting that is no field of a Case is a set of them.
 SETTINGS = {
     "causal": {},
@@ -29,6 +31,10 @@ SETTINGS = {
     "fixed scales": {"scales": ("head", "tensor")},
     "no rope": {},
     "rope": {"rotary_dim": 32},
+    "int4": {"kv_dtype": INT4, "dim": 72, "rotate": True, "k_offset": 2},
+    "int4 values": {"kv_dtype": INT8, "v_dtype": INT4, "dim": 192, "v_dim": 128, "rotate": True},
+    "latent": LATENT | {"heads": 16},
+    "8-bit latent": LATENT | {"heads": 20, "kv_dtype": E4M3},
 }
 SHARED = {
     "dtype": [FP16, BF16, FP32],
@@ -54,6 +60,14 @@ PAGED = {
     "rope": ["no rope", "rope"],
     **SHARED,
 }
+SMALL_CACHES = {
+    "path": ["step", "prefill", "sparse"],
+    "cache": ["int4", "int4 values", "latent", "8-bit latent"],
+    "dtype": [FP16, BF16],
+    "page_size": [16, 24, 64],
+    "sinks": [False, True],
+    "index_dtype": [torch.int32, torch.int64],
+}
 
 
 def applies(name, row):
@@ -70,9 +84,19 @@ def case_of(row):
 
 
 CASES = [case_of(row) for row in covering(TRAINING) + covering(PAGED, applies)]
-IDS = [f"{n}-{case.call}-half{n % 2}" for n, case in enumerate(CASES)]  # `-k "not half0"` takes every other one
 
 
-@pytest.mark.parametrize("case", CASES, ids=IDS)
+def each_of(cases):
+    ids = [f"{n}-{case.call}-half{n % 2}" for n, case in enumerate(cases)]  # `-k "not half0"` takes every other one
+    return pytest.mark.parametrize("case", cases, ids=ids)
+
+
+@each_of(CASES)
 def test_pairs(device, case):
+    check(case, device)
+
+
+@pytest.mark.slow
+@each_of([case_of(row) for row in covering(SMALL_CACHES)])
+def test_pairs_of_latent_sparse_and_4_bit_settings(device, case):
     check(case, device)

@@ -19,6 +19,7 @@ from support.case import (
     DENSE,
     FP16,
     FP32,
+    INT4,
     INT8,
     MIXED,
     SPARSE,
@@ -44,6 +45,9 @@ CASES = {
     "decode": DECODE.but(**OPTIONS),
     "ragged": MIXED.but(padding=0, kv_dtype=INT8),
     "step": STEP.but(kv_dtype=INT8, rotate=True, k_offset=1, rotary_dim=16, own_positions=True),
+    "int4": STEP.but(kv_dtype=INT4),
+    "latent": STEP.but(latent=True, dim=48, v_dim=32, kv_heads=1, kv_dtype=INT8, rotary_dim=16, rope_offset=32),
+    "sparse": SPARSE.but(padding=0, sinks=True),
 }
 
 

@@ -5,10 +5,11 @@ import torch
 import triton
 import triton.language as tl
 
-from support.case import E4M3, E5M2, INT8
+from support.case import E4M3, E5M2, INT4, INT8
 from tileattn.device.common.unpack import unpack
 from tileattn.formats import FORMATS
 from tileattn.runtime.gpu import gpu_of
+from tileattn_ref import dequantize
 
 pytestmark = pytest.mark.compiled
 
@@ -19,6 +20,21 @@ def unpack_kernel(words, even, odd, codec: tl.constexpr):
     first, second = unpack(tl.load(words + place), codec)
     tl.store(even + place, first)
     tl.store(odd + place, second)
+
+
+@triton.jit
+def unpack_nibbles_kernel(words, values, codec: tl.constexpr):
+    place = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    parts = unpack(tl.load(words + place), codec)
+    for i in tl.static_range(4):
+        tl.store(values + 4 * place + i, parts[i])
+
+
+def test_every_word_of_int4(device):
+    words, codec = torch.randperm(2**16).to(torch.uint16).to(device), FORMATS[INT4].codec
+    values = torch.empty(2**18, dtype=torch.float16, device=device)
+    unpack_nibbles_kernel[(16,)](words, values, codec)
+    assert torch.equal(values * codec.unit, dequantize(words.view(INT4), None, torch.float16))
 
 
 @pytest.mark.parametrize("code, dtype", [("e4m3", E4M3), ("e4m3 by bits", E4M3), ("e5m2", E5M2), ("int8", INT8)])
