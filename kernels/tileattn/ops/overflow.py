@@ -8,7 +8,8 @@ from tileattn.operands import KV
 
 def check_range(kv: KV, k: Tensor, v: Tensor | None, real: Tensor, has_rope: bool) -> None:
     """`real` marks the tokens that are not padding. With `has_rope`, k is still to be rotated."""
-    if v is None or k.dtype != torch.float16 or not (kv.rotate or kv.k_offset is not None):
+    transformed = kv.rotate or kv.k_offset is not None
+    if v is None or not transformed or torch.float16 not in (kv.k_cache.dtype, kv.values.dtype):
         return
     k, v = k.detach()[real].float(), v.detach()[real].float()
     offset = k.new_zeros(1) if kv.k_offset is None else kv.k_offset.detach()
