@@ -1,4 +1,7 @@
-"""Decode with a vLLM cache without copying it. It is (blocks, kv_heads, block_size, 2 * dim), K beside V."""
+"""Decode with a vLLM cache without copying it. It is (blocks, kv_heads, block_size, 2 * dim), K beside V.
+
+This is for code of your own. To serve with vLLM, pass it attention_backend="TILEATTN", as in docs/vllm.md.
+"""
 
 import torch
 

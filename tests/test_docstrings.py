@@ -13,6 +13,7 @@ PACKAGES = [
     "tileattn.flash_attn.flash_attn_interface",
     "tileattn.flash_attn.layers.rotary",
     "tileattn.hf",
+    "tileattn.vllm",
     "tileattn.emulator",
     "tileattn_ref",
     "tileattn_bench.plan",
@@ -27,7 +28,7 @@ def undocumented(public):
 
 @pytest.mark.parametrize("name", PACKAGES)
 def test_every_argument_is_documented(name):
-    if name == "tileattn.hf":
+    if name in ("tileattn.hf", "tileattn.vllm"):
         pytest.importorskip("transformers")
     package = importlib.import_module(name)
     publics = {each: getattr(package, each) for each in package.__all__}

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 # A module imports only from its own entry and from those after it. Packages on one line do not import each other.
 LAYERS = [
     {"tileattn_bench"},
-    {"tileattn.hf", "tileattn.flash_attn"},
+    {"tileattn.hf", "tileattn.flash_attn", "tileattn.vllm"},
     {"tileattn"},  # its __init__, which gathers the public names and starts the emulator or the interpreter
     {"tileattn.emulator", "tileattn.interpreter"},
     {"tileattn.api"},
@@ -23,7 +23,7 @@ LAYERS = [
     {"tileattn.device.hopper"},
     {"tileattn.device.triton"},
     {"tileattn.device.common"},
-    {"tileattn.device", "tileattn.runtime", "tileattn_ref"},
+    {"tileattn.device", "tileattn.runtime", "tileattn_ref", "tileattn_vllm_plugin"},
 ]
 RANKS = {package: rank for rank, packages in enumerate(LAYERS) for package in packages}
 MODULES = {

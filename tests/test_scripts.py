@@ -89,4 +89,5 @@ def test_every_dependency_is_pinned_and_ci_also_runs_the_oldest_that_is_allowed(
     pinned = re.findall(r"^([\w-]+)==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
     for name, oldest in OLDEST.items():
         assert name.replace("_", "-") in pinned
-        assert not oldest or f" {name}=={oldest}.0 " in (ROOT / ".ci/run").read_text()
+        script = "scripts/test-vllm" if name == "vllm" else ".ci/run"  # its oldest is left to the script's long form
+        assert not oldest or f" {name}=={oldest}.0 " in (ROOT / script).read_text()

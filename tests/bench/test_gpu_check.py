@@ -82,7 +82,8 @@ def test_headlines_come_first_and_later_runs_repeat_nothing(made_up, tmp_path):
 def test_a_slow_stage_waits_until_the_others_have_had_their_share(made_up):
     made_up.seconds = {"smoke": 1000, "memcheck": 1000}
     assert made_up.run() == options.PASSED
-    assert made_up.ran[-5:] == ["tune second", "smoke first", "smoke second", "memcheck first", "memcheck second"]
+    last = [f"{stage} {step}" for stage in ("tune", "smoke", "memcheck", "vllm") for step in ("first", "second")]
+    assert made_up.ran[-8:] == last
 
 
 def test_it_goes_on_past_failures_and_tries_broken_stages_again(made_up, tmp_path, capsys):
@@ -253,7 +254,7 @@ def test_the_script_with_no_gpu(tmp_path, executor):
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert f"ran in the {executor}, which proves nothing about a GPU" in ended.stdout
     expected = dict.fromkeys(names, "passed") | {"decode-targets": "not judged", "prefill-targets": "not judged"}
-    expected |= {"tune": "skipped", "variants": "skipped"}
+    expected |= {"tune": "skipped", "variants": "skipped", "vllm": "skipped"}
     expected |= {"emulator": "skipped" if executor == "interpreter" else "passed"}
     assert {name: entry["result"] for name, entry in stages_of(path).items()} == expected
     assert stages_of(path)["smoke"]["steps"].keys() == SAMPLES.keys()

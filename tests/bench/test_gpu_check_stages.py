@@ -74,7 +74,18 @@ def test_the_samples_run_the_plain_and_the_hopper_kernels_on_dense_and_on_paged_
     assert found >= forward | {("backward", False), ("hopper_backward", False)}
 
 
-@pytest.mark.parametrize("name", ["decode_step, fp8", "decode, e5m2, dim 64", "mixed batch, fp8", "merge_states"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "decode_step, fp8",
+        "decode, e5m2, dim 64",
+        "mixed batch, fp8",
+        "merge_states",
+        "decode_step, int8 K, int4 V",
+        "latent decode_step, fp8",
+        "sparse decode, latent",
+    ],
+)
 def test_a_copy_of_the_inputs_gives_the_right_result_and_shares_nothing(device, name):
     work = SAMPLES[name].small().on("cpu")
     twin, before = copied_to(work, device), {name: x.clone() for name, x in cache_tensors(work).items()}
@@ -157,8 +168,8 @@ def test_the_sanitizer_is_given_our_kernels_and_only_its_clean_summary_passes(
         decode) echo "4 calls gave right results"; echo "========= ERROR SUMMARY: 0 errors" ;;
         forward) echo "========= ERROR SUMMARY: 2 errors"; exit 1 ;;
         backward) echo "detached" ;;
-        masks) echo "3 calls gave right results"; echo "========= ERROR SUMMARY: 0 errors" ;;
-        *) sleep 60 ;;
+        "paged prefill") sleep 60 ;;
+        *) echo "3 calls gave right results"; echo "========= ERROR SUMMARY: 0 errors" ;;
     esac""")
     monkeypatch.setattr(sanitizers, "TIMEOUT", 2)
     sanitizers.sanitize(runner := runner_of("racecheck"))
@@ -167,7 +178,7 @@ def test_the_sanitizer_is_given_our_kernels_and_only_its_clean_summary_passes(
         "forward": ("failed", "exit status 1: ERROR SUMMARY: 2 errors"),
         "backward": ("failed", "compute-sanitizer gave no clean summary: detached"),
         "paged prefill": ("failed", "timed out after 2 s"),
-        "masks": ("passed", "ERROR SUMMARY: 0 errors"),
+        **dict.fromkeys(list(FAMILIES)[4:], ("passed", "ERROR SUMMARY: 0 errors")),
     }
     log = capsys.readouterr().err
     names = "dkdv", "dq", "hopper_backward", "hopper_prefill", "prepare_backward", "round_dq"

@@ -30,7 +30,8 @@ def act(action):
 
 def act_on_sample(sample):
     case = sample.case
-    return str(act("hang" if case.kv_dtype == "e5m2" else "fault" if case.rotate else "abort" if case.softcap else ""))
+    faults = case.rotate and case.q_len == 4
+    return str(act("hang" if case.kv_dtype == "e5m2" else "fault" if faults else "abort" if case.softcap else ""))
 
 
 def cache_keys(order):

@@ -94,6 +94,7 @@ _FORWARD = Case(kernel="prefill", batch=2, seq=2000, heads=8, kv_heads=2)
 _BACKWARD = dataclasses.replace(_FORWARD, kernel="backward")
 _PAGED = dataclasses.replace(_FORWARD, kv_dtype="bf16", lengths="ragged", q_len=150)
 _DECODE = dataclasses.replace(_FORWARD, kernel="decode", batch=16, seq=8000, lengths="ragged")
+_LATENT = dataclasses.replace(_DECODE, latent=True, heads=16, kv_heads=1, dim=576, page_size=64, batch=4)
 _with = dataclasses.replace
 
 FAMILIES = {
@@ -108,6 +109,7 @@ FAMILIES = {
         "forward, plain kernel": Sample(_FORWARD, PlainWorkload),
         "forward, dim 64, window": Sample(_with(_FORWARD, dim=64, q_len=250, window=30), TallWorkload),
         "forward, dim 256, softcap": Sample(_with(_FORWARD, dim=256, softcap=30.0)),
+        "forward, dim 192, v dim 128": Sample(_with(_FORWARD, dim=192, v_dim=128)),
         "merge_states": Sample(_with(_FORWARD, causal=False, dim=64, dtype="fp16"), MergedWorkload),
     },
     "backward": {
@@ -120,6 +122,16 @@ FAMILIES = {
         "paged prefill, int8, window": Sample(_with(_PAGED, kv_dtype="int8", window=200)),
         "paged prefill, fp8, plain kernel": Sample(_with(_PAGED, kv_dtype="fp8"), PlainWorkload),
         "mixed batch, fp8": Sample(_with(_PAGED, kv_dtype="fp8"), PackedWorkload),
+    },
+    "4 bits": {
+        "decode_step, int8 K, int4 V": Sample(_with(_DECODE, kv_dtype="int8", v_dtype="int4", step=True, rotate=True)),
+        "paged prefill, int4": Sample(_with(_PAGED, kv_dtype="int4", rotate=True)),
+    },
+    "latent and sparse": {
+        "latent decode_step, fp8": Sample(_with(_LATENT, kv_dtype="fp8", step=True)),
+        "latent decode, 128 heads": Sample(_with(_LATENT, heads=128)),
+        "sparse decode, latent": Sample(_with(_LATENT, top_k=200)),
+        "sparse prefill": Sample(_with(_PAGED, q_len=8, top_k=100)),
     },
     "masks": {
         "backward, documents": Sample(_with(_BACKWARD, pattern="documents")),
@@ -150,11 +162,8 @@ def copied_to(work: Workload, device: torch.device) -> Workload:
     vars(twin).update({name: x.to(device, copy=True) for name, x in vars(work).items() if isinstance(x, Tensor)})
     twin.device = device
     if work.case.paged:
-        stored = {name: x.to(device, copy=True) for name, x in cache_tensors(work).items()}
-        k_scale, v_scale = stored.get("k_scale"), stored.get("v_scale")
-        twin.cache = tileattn.PagedKV(
-            stored["k"], stored["v"], k_scale=k_scale, v_scale=v_scale, rotate=work.case.rotate
-        )
+        stored: dict[str, Any] = {name: x.to(device, copy=True) for name, x in cache_tensors(work).items()}
+        twin.cache = dataclasses.replace(work.cache, **stored)
     return twin
 
 

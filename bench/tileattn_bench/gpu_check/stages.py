@@ -26,5 +26,6 @@ STAGES = {
     "prefill-targets": Stage("timing:time_targets", 200, has_headline=True),
     "variants": Stage("variants:compare_variants", 45),
     "tune": Stage("tuning:tune", 300),
+    "vllm": Stage("vllm_stage:compare_backends", 0),  # Each engine takes a minute or more, so it waits for spare time.
     "other-tests": Stage("pytest_stage:run_tests", 0, by_default=False),  # These compile several hundred kernels.
 }
