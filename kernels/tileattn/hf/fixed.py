@@ -177,7 +177,7 @@ class FixedStore:
         columns = torch.arange(self._pages_for(self.capacity), dtype=torch.int32, device=like.device)
         self.block_table = rows[:, None] * self.pages_per_row + columns % self.pages_per_row
         self.seq_lens = torch.zeros(batch, dtype=torch.int64, device=like.device)
-        for tensor in self.block_table, self.seq_lens, *vars(self.cache).values():
+        for tensor in self.block_table, self.seq_lens, *self.cache._kv:
             if isinstance(tensor, Tensor):  # Otherwise torch.compile's CUDA graphs would copy it at every step.
                 torch._dynamo.mark_static_address(tensor, guard=False)
 

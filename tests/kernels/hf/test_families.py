@@ -89,7 +89,8 @@ def test_a_family_equals_eager_attention(family, device):
 
     expected = decode(eager)
     assert relative_error(decode(ours), expected) < 1e-4
-    for max_cache_len in None, 12:
+    # transformers 5.17 cannot build Llama 4's mask for any cache of fixed size.
+    for max_cache_len in [None] if OLD and family.startswith("llama4") else [None, 12]:
         try:
             assert relative_error(decode(ours, PagedCache(ours.config, max_cache_len=max_cache_len)), expected) < 1e-4
         except (ValueError, AttributeError) as error:

@@ -59,6 +59,16 @@ def test_every_decode_step_runs_one_graph(pair, batch, graphs, family, cache):
     assert_one_graph_that_waits_for_nothing(graphs)
 
 
+def test_a_step_writes_only_to_tensors_whose_addresses_are_marked_as_fixed(pair, batch, graphs):
+    """Otherwise torch.compile would use no CUDA graph."""
+    ours = pair("llama", num_hidden_layers=1)[1]
+    generate(ours, PagedCache(ours.config, "int8", v_dtype="int4", max_cache_len=16), **batch, **compiling(graphs))
+    assert_one_graph_that_waits_for_nothing(graphs)
+    inputs = [node for node in graphs[0].graph.find_nodes(op="placeholder") if "store" in node.name]
+    assert len(inputs) == 7  # K, V, their scales, the K offset, the block table and the lengths
+    assert all(node.meta["tensor_dict"]["_dynamo_static_input_type"] for node in inputs)
+
+
 @pytest.mark.long
 def test_a_static_window_takes_no_more_graphs_than_with_eager_attention(pair, batch, graphs):
     """transformers counts that layer's tokens in a Python integer, which Dynamo first takes for a constant."""
