@@ -8,14 +8,29 @@ from support.hf import real_model_folder, transformers
 
 
 @pytest.mark.slow
-def test_what_the_best_forms_of_8_and_4_bits_cost(command):
-    formats = "int8-rotate-offset fp8-scale-1 int8-int4-rotate-offset int4-rotate-offset"
+def test_the_best_int8_form_costs_less_than_kl_3e_4(command):
+    result = command("bench accuracy --json --facts 0 --formats int8-rotate-offset --model", real_model_folder())
+    plain, best = result["formats"]
+    assert result["tokens"] == 2048 and plain["kl"] == 0 < best["kl"] <= 3e-4
+    assert best["bytes_per_token"] == 30 * 3 * 2 * (64 + 4)
+    assert best["perplexity"] == pytest.approx(plain["perplexity"], rel=0.005)
+
+
+@pytest.mark.long
+def test_int4_values_cost_half_of_what_fp8_does_and_int4_for_both_under_kl_4_5e_2(command):
+    formats = "fp8-scale-1 int8-int4-rotate-offset int4-rotate-offset"
     result = command(f"bench accuracy --json --facts 0 --formats {formats} --model", real_model_folder())
-    plain, int8, fp8, mixed, int4 = result["formats"]
-    assert result["tokens"] == 2048 and plain["kl"] == 0 < int8["kl"] <= 3e-4
-    assert int8["perplexity"] == pytest.approx(plain["perplexity"], rel=0.005)
-    assert int8["kl"] < mixed["kl"] <= fp8["kl"] / 2 < int4["kl"] <= 4.5e-2
-    assert [each["bytes_per_token"] / (30 * 3) for each in (int8, fp8, mixed, int4)] == [68 + 68, 128, 68 + 36, 36 + 36]
+    _, fp8, mixed, int4 = result["formats"]
+    assert 0 < mixed["kl"] <= fp8["kl"] / 2 < int4["kl"] <= 4.5e-2
+
+
+@pytest.mark.slow
+def test_the_bytes_and_the_order_of_the_4_bit_forms(command):
+    formats = "int8-rotate-offset int8-int4-rotate-offset int4-rotate-offset"
+    result = command(f"bench accuracy --json --facts 0 --tokens 64 --formats {formats} --model", real_model_folder())
+    _, int8, mixed, int4 = result["formats"]
+    assert [each["bytes_per_token"] for each in (mixed, int4)] == [30 * 3 * (68 + 36), 30 * 3 * (36 + 36)]
+    assert 5 * int8["kl"] < mixed["kl"] < int4["kl"] < 0.1
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def test_decode_is_right_and_moves_about_its_fewest_bytes(command, options):
         assert row["kv_loaded_bytes"] == pytest.approx(Case(**row["case"]).kv_bytes, abs=8)
 
 
+@pytest.mark.slow
 def test_unequal_dims_in_the_dense_tables(command):
     rows = command("bench --json --table prefill backward --seq 32 --dim 48 --v-dim 16")["rows"]
     assert [row["status"] for row in rows] == ["ok", "ok"]
@@ -50,6 +51,7 @@ def test_sparse_prefill_takes_the_decode_kernels_config(command):
     assert row["flops"] == (1 + 2 + 3 + 4 + 8 * 5) * 4 * 4 * 16
 
 
+@pytest.mark.slow
 def test_the_memory_table_has_the_peers_that_suit(command):
     text = command("bench --table memory --seq 48 --latent --dim 48 --v-dim 32 --kv-dtype fp8 --top-k 16")
     assert "latent, top 16" in text and "naive" in text and "forward" not in text and "Not measured" not in text

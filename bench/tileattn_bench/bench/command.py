@@ -128,7 +128,7 @@ def _compile(result: Run, gpu: Gpu, settings: Settings, args: argparse.Namespace
             compiling.record_costs(result, gpu, settings, judge=bool(args.gpu))
     elif saved or args.json:
         compiling.record_costs(result, gpu, settings, judge=False)
-    elif executor == "emulator":
+    else:
         compiling.compile_ahead(result, gpu, settings)
 
 
