@@ -11,17 +11,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from tileattn.device.common.dropout import amplify, drop, keeps, load_seed
-from tileattn.device.common.scores import Scoring, load_bias, load_per_head
-from tileattn.device.common.sequences import Batch, Rows, Sequence
+from tileattn.device.common.scores import Scoring, load_bias
+from tileattn.device.common.sequences import Batch
 from tileattn.device.common.spec import ConstSpec
 from tileattn.device.common.tiles import tile_count, tile_start
 from tileattn.device.common.views import KVViews, QueryViews
 from tileattn.device.hopper.producer import Rings
 from tileattn.device.hopper.ring import Ring
-from tileattn.device.hopper.rows import await_query, consumer_rows, fetch_query, store_lse, store_output
+from tileattn.device.hopper.rows import consumer_rows, fetch_query, store_lse, store_output
 from tileattn.device.hopper.scales import K_SCALES, V_RESCALE, V_SCALES, per_key, per_tile
-from tileattn.device.hopper.scheduler import receive_work
-from tileattn.device.hopper.storage import match_query, restore_output, row_units
+from tileattn.device.hopper.scheduler import Work, receive_work
+from tileattn.device.hopper.storage import restore_output
 from tileattn.device.hopper.visits import first_key, visit_count, visit_start, work_tiles
 from tileattn.device.hopper.warpgroup import (
     ROWS,
@@ -33,7 +33,7 @@ from tileattn.device.hopper.warpgroup import (
     per_row,
     thread_sums,
 )
-from tileattn.device.hopper.weights import Query, finish_softmax, lowest_max, tile_coordinates, weigh
+from tileattn.device.hopper.weights import Query, finish_softmax, lowest_max, prepare_query, tile_coordinates, weigh
 
 
 class Progress(NamedTuple):
@@ -48,7 +48,7 @@ class Progress(NamedTuple):
 @gluon.jit
 def consumer(
     rings: Rings,
-    q_buffers: gl.shared_memory_descriptor,
+    q_buffers: gl.tuple,  # (consumers, ROWS, block_d) for each piece
     queries: QueryViews,
     kv: KVViews,
     batch: Batch,
@@ -56,12 +56,14 @@ def consumer(
     index: gl.constexpr,
     spec: ConstSpec,
 ) -> None:
-    q = q_buffers.index(index)
+    q = ()
+    for i in gl.static_range(len(q_buffers)):
+        q += (q_buffers[i].index(index),)  # type: ignore[assignment]
     seed = load_seed(scoring.dropout)
     item, count = gl.to_tensor(0), gl.to_tensor(0)
     work = receive_work(rings.work, item)
-    fetch_query(q, queries.q, batch, work, index, spec.k, spec)
-    if index == q_buffers.shape[0] - 1:
+    fetch_pieces(q, queries, batch, work, index, spec)
+    if index == spec.block_m // ROWS - 1:
         give_turn(0)
 
     while work.exists:
@@ -82,7 +84,7 @@ def consumer(
         # The next item's q travels while this one is finished.
         acc, p = start_values(progress, rings.v, spec)
         next_work = receive_work(rings.work, item + 1)
-        fetch_query(q, queries.q, batch, next_work, index, spec.k, spec)
+        fetch_pieces(q, queries, batch, next_work, index, spec)
         norm, lse = finish_softmax(progress.row_max, progress.row_sums, query, scoring, True, spec)
         store_lse(queries.lse, lse, work, rows)
         norm = amplify(norm, scoring.dropout)
@@ -98,20 +100,11 @@ def consumer(
 
 
 @gluon.jit
-def prepare_query(
-    q: gl.shared_memory_descriptor,
-    dtype: gl.constexpr,
-    kv: KVViews,
-    seq: Sequence,
-    rows: Rows,
-    scoring: Scoring,
-    spec: ConstSpec,
-) -> Query:
-    slope = load_per_head(scoring.slopes, seq.id, rows.head, rows.attends)
-    await_query()
-    q, gain, shift = match_query(q, dtype, kv, rows, spec)
-    unit, natural = row_units(gain, scoring, spec)
-    return Query(q, seq, rows, slope, unit, natural, gain, shift)
+def fetch_pieces(
+    q: gl.tuple, queries: QueryViews, batch: Batch, work: Work, index: gl.constexpr, spec: ConstSpec
+) -> None:
+    for i in gl.static_range(len(q)):
+        fetch_query(q[i], queries.q, batch, work, index, spec.k_pieces[i], spec)
 
 
 @gluon.jit
@@ -119,7 +112,7 @@ def first_step(
     query: Query, rings: Rings, count: gl.tensor, start: gl.tensor, seed: gl.tensor, scoring: Scoring, spec: ConstSpec
 ) -> Progress:
     bias = load_bias(tile_coordinates(query, start, spec), scoring, spec)
-    x = warpgroup_mma_wait(0, deps=[start_scores(query, rings.k.wait(count), spec)])
+    x = warpgroup_mma_wait(0, deps=[start_scores(query, rings.k.wait(count), rings, count, spec)])
     rings.k.release(count)
     zeros, lowest = gl.zeros_like(query.unit), lowest_max(query, spec)
     x *= per_key(rings, count, K_SCALES, spec.k)
@@ -150,7 +143,7 @@ def step(
     bias = load_bias(tile_coordinates(query, start, spec), scoring, spec)  # It arrives while the scores are computed.
     k = rings.k.wait(count)
     await_turn(index)
-    x = start_scores(query, k, spec)
+    x = start_scores(query, k, rings, count, spec)
     acc, p = start_values(progress, rings.v, spec)
     give_turn((index + 1) % (spec.block_m // ROWS))
 
@@ -173,10 +166,19 @@ def step(
 
 
 @gluon.jit
-def start_scores(query: Query, k: gl.shared_memory_descriptor, spec: ConstSpec) -> gl.tensor:
-    k = k.reshape([spec.block_n, spec.k.block_d])
+def start_scores(
+    query: Query, k: gl.shared_memory_descriptor, rings: Rings, count: gl.tensor, spec: ConstSpec
+) -> gl.tensor:
     unused = gl.full([ROWS, spec.block_n], 0.0, gl.float32, mma_layout(spec.block_n))
-    return warpgroup_mma(query.q, k.permute((1, 0)), unused, use_acc=False, is_async=True)
+    x = warpgroup_mma(query.q[0], transposed(k), unused, use_acc=False, is_async=True)
+    if spec.k_split:
+        x = warpgroup_mma(query.q[1], transposed(rings.k_rest.index(rings.k.stage(count))), x, is_async=True)
+    return x
+
+
+@gluon.jit
+def transposed(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    return tile.reshape([tile.shape[2], tile.shape[3]]).permute((1, 0))
 
 
 @gluon.jit

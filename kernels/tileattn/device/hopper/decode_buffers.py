@@ -11,12 +11,11 @@ from triton.experimental.gluon import language as gl
 
 from tileattn.device.common.spec import Channels, ConstSpec, Spec
 from tileattn.device.hopper.decode_jobs import JOB_FIELDS
-from tileattn.device.hopper.ring import Ring, make_record_ring, make_ring
+from tileattn.device.hopper.ring import PANEL, Ring, make_record_ring, make_ring
 from tileattn.device.hopper.scales import vector_layout
 from tileattn.device.hopper.warpgroup import ROWS
 
 LEFT, RIGHT, REST = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
-REST_CHANNELS = gl.constexpr(64)  # at most. They fill one swizzled row of 128 bytes.
 
 
 class Buffers(NamedTuple):
@@ -36,7 +35,7 @@ class Buffers(NamedTuple):
 @gluon.constexpr_function
 def piece(spec: Spec, which: int) -> Channels:
     half = spec.v.dim // 2
-    dim, block_d = (spec.k.dim - spec.v.dim, REST_CHANNELS.value) if which == REST.value else (half, half)
+    dim, block_d = (spec.k.dim - spec.v.dim, PANEL.value) if which == REST.value else (half, half)
     return Channels(start=which * half, dim=dim, block_d=block_d, align=spec.k.align)
 
 

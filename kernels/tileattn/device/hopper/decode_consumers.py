@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from tileattn.device.common.quantize import FP16_EXPONENT, exponent, power_of_two
-from tileattn.device.common.scores import Scoring, load_per_head
+from tileattn.device.common.scores import Scoring
 from tileattn.device.common.sequences import Batch
 from tileattn.device.common.softmax import Lse
 from tileattn.device.common.spec import ConstSpec
@@ -24,13 +24,12 @@ from tileattn.device.common.views import KVViews, QueryViews, at
 from tileattn.device.hopper.decode_buffers import LEFT, REST, RIGHT, Buffers, piece
 from tileattn.device.hopper.decode_jobs import WHOLE, Job, first_row_in_item, read_job
 from tileattn.device.hopper.ring import Ring
-from tileattn.device.hopper.rows import await_query, by_shuffles, consumer_rows, fetch_query, store_lse, store_output
+from tileattn.device.hopper.rows import by_shuffles, consumer_rows, fetch_query, store_lse, store_output
 from tileattn.device.hopper.scales import MIN_EXPONENT, scale_factor
 from tileattn.device.hopper.scheduler import LANES
-from tileattn.device.hopper.storage import row_units, to_fp16
 from tileattn.device.hopper.visits import visit_start
 from tileattn.device.hopper.warpgroup import ROWS, as_operand, await_turn, give_turn, mma_layout, per_row, thread_sums
-from tileattn.device.hopper.weights import Query, finish_softmax, lowest_max, tile_coordinates, weigh
+from tileattn.device.hopper.weights import Query, finish_softmax, lowest_max, prepare_query, tile_coordinates, weigh
 from tileattn.device.triton.merge import States
 
 # Two named barriers. At the first, the leader has stored what it hands over. Both warpgroups wait at the second, where
@@ -66,7 +65,8 @@ def leader(
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = start_job(buffers, jobs, queries, batch, spec)
     while job.work.exists:
-        query = prepare_query(buffers, job, kv, batch, scoring, spec)
+        rows = consumer_rows(batch, job.work, 0, mma_layout(spec.block_n), spec)
+        query = prepare_query(buffers.q, buffers.rest.dtype, kv, job.work.seq, rows, scoring, spec)
         row_sums = gl.full([ROWS, 8], 0.0, gl.float32, mma_layout(8))
         progress = Progress(lowest_max(query, spec), row_sums, zero_half(spec), gl.to_tensor(MIN_EXPONENT))
         if job.tiles.end > job.tiles.first:
@@ -85,9 +85,9 @@ def leader(
         give_turn(HANDED_OVER)
         await_turn(TAKEN_OVER)
         if job.slot == WHOLE:
-            store_lse(queries.lse, lse, job.work, query.rows)
+            store_lse(queries.lse, lse, job.work, rows)
         else:
-            store_partial_lse(partials, lse, query.rows.exists, job, spec)
+            store_partial_lse(partials, lse, rows.exists, job, spec)
         store_half(progress.acc * per_row(norm, progress.acc), norm, job, queries, partials, batch, LEFT, spec)
         jobs, job = jobs + 1, next_job
 
@@ -245,21 +245,6 @@ def start_job(buffers: Buffers, count: gl.tensor, queries: QueryViews, batch: Ba
     for which in gl.static_range(3):
         fetch_query(buffers.q[which], queries.q, batch, job.work, 0, piece(spec, which), spec)
     return job
-
-
-@gluon.jit
-def prepare_query(buffers: Buffers, job: Job, kv: KVViews, batch: Batch, scoring: Scoring, spec: ConstSpec) -> Query:
-    rows = consumer_rows(batch, job.work, 0, mma_layout(spec.block_n), spec)
-    slope = load_per_head(scoring.slopes, job.work.seq.id, rows.head, rows.attends)
-    shift = gl.zeros_like(rows.head, dtype=gl.float32)
-    q, gain = buffers.q, shift + 1
-    await_query()
-    if q[0].dtype != buffers.rest.dtype:
-        q, gain = to_fp16(q, gain)
-    if spec.k.quantised and not spec.k.token_scales:
-        gain *= gl.load(kv.k_scale.ptr)
-    unit, natural = row_units(gain, scoring, spec)
-    return Query(q, job.work.seq, rows, slope, unit, natural, gain, shift)
 
 
 @gluon.jit

@@ -52,9 +52,13 @@ def locate_tile(
 
 @gluon.jit
 def copy_tile(
-    source: gl.tensor, tile: Tile, buffer: gl.shared_memory_descriptor, barrier: gl.shared_memory_descriptor
+    source: gl.tensor,
+    tile: Tile,
+    buffer: gl.shared_memory_descriptor,
+    barrier: gl.shared_memory_descriptor,
+    first_channel: gl.constexpr = 0,
 ) -> None:
-    """Start to copy the tile into `buffer`. The arrival of its last byte completes `barrier`.
+    """Start to copy the tile into `buffer`. That counts as an arrival on `barrier`, once the last byte has landed.
 
     A swizzled tile lies in shared memory as (panels, keys, 128 bytes), so a page takes one copy for each panel.
     """
@@ -67,5 +71,5 @@ def copy_tile(
     for box in gl.static_range(boxes):
         page, slot = tile.boxes[box]
         for panel in gl.static_range(panels):
-            corner = [page, tile.head, slot, panel * channels]
+            corner = [page, tile.head, slot, first_channel + panel * channels]
             tma.async_copy_global_to_shared(source, corner, barrier, places.index(panel * boxes + box))

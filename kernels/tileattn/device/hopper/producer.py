@@ -21,6 +21,7 @@ class Rings(NamedTuple):
     k: Ring
     v: Ring
     scales: gl.shared_memory_descriptor  # the slots of scales.py, or None
+    k_rest: gl.shared_memory_descriptor  # K's second piece for each stage of its ring, or None
 
 
 @gluon.jit
@@ -43,11 +44,11 @@ def producer(
         tiles = work_tiles(work, scoring, spec)
         start = first_key(visit_start(tiles, 0, spec), work, tiles, scoring, spec)
         tile = locate_tile(k_tma, work, start, batch, kv.page_size, scoring, spec)
-        load_k(rings.k, count, k_tma, tile)
+        load_k(rings, count, k_tma, tile)
         for visit in range(1, visit_count(tiles)):  # K runs one tile ahead of V, as the consumers do
             start = first_key(visit_start(tiles, visit, spec), work, tiles, scoring, spec)
             next_tile = locate_tile(k_tma, work, start, batch, kv.page_size, scoring, spec)
-            load_k(rings.k, count + 1, k_tma, next_tile)
+            load_k(rings, count + 1, k_tma, next_tile)
             load_v(rings.v, count, v_tma, tile, landed)
             count, tile = count + 1, next_tile
 
@@ -59,10 +60,12 @@ def producer(
 
 
 @gluon.jit
-def load_k(ring: Ring, count: gl.tensor, source: gl.tensor, tile: Tile) -> None:
+def load_k(rings: Rings, count: gl.tensor, source: gl.tensor, tile: Tile) -> None:
     """Keys that no query sees may hold anything, since the mask replaces their scores."""
-    buffer, full = ring.acquire(count)
+    buffer, full = rings.k.acquire(count)
     copy_tile(source, tile, buffer, full)
+    if rings.k_rest is not None:
+        copy_tile(source, tile, rings.k_rest.index(rings.k.stage(count)), full, buffer.shape[3])
 
 
 @gluon.jit

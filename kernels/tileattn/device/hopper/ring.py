@@ -7,6 +7,8 @@ from triton.language.core import _aggregate as aggregate  # public after Triton 
 
 from tileattn.device.common.spec import ConstChannels
 
+PANEL = gl.constexpr(64)  # the 16-bit channels that fill the 128 bytes of a swizzled row
+
 
 @aggregate
 class Ring:

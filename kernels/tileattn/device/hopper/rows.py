@@ -31,9 +31,11 @@ def consumer_rows(batch: Batch, work: Work, consumer: gl.constexpr, layout: gl.c
 
 
 @gluon.jit
-def row_pointers(view: View, work: Work, rows: Rows, mask: gl.tensor, channels: ConstChannels) -> tuple:
-    """Return the (ROWS, block_d) pointers to the rows' channels, and the mask of those that exist."""
-    channel = gl.arange(0, channels.block_d, gl.SliceLayout(0, copy_layout(channels.block_d)))[None, :]
+def row_pointers(
+    view: View, work: Work, rows: Rows, mask: gl.tensor, channels: ConstChannels, width: gl.constexpr
+) -> tuple:
+    """Return the (ROWS, width) pointers to the rows' channels, and the mask of those that exist."""
+    channel = gl.arange(0, width, gl.SliceLayout(0, copy_layout(width)))[None, :]
     first = at(view, work.seq.id, rows.token, rows.head) + channels.start
     pointers = gl.multiple_of(first[:, None] + channel, [1, 16])
     return pointers, mask[:, None] & (channel < channels.dim)
@@ -51,8 +53,8 @@ def fetch_query(
 ) -> None:
     """Start to copy these channels of the item's rows of q, padded with zeros."""
     if work.exists:
-        rows = consumer_rows(batch, work, consumer, copy_layout(channels.block_d), spec)
-        pointers, mask = row_pointers(q, work, rows, rows.attends, channels)
+        rows = consumer_rows(batch, work, consumer, copy_layout(buffer.shape[1]), spec)
+        pointers, mask = row_pointers(q, work, rows, rows.attends, channels, buffer.shape[1])
         async_copy.async_copy_global_to_shared(buffer, pointers, mask)
         async_copy.commit_group()
 
@@ -68,9 +70,9 @@ def await_query() -> None:
 def store_output(
     out: View, x: gl.tensor, batch: Batch, work: Work, consumer: gl.constexpr, channels: ConstChannels, spec: ConstSpec
 ) -> None:
-    layout: gl.constexpr = copy_layout(channels.block_d)
+    layout: gl.constexpr = copy_layout(x.shape[1])
     rows = consumer_rows(batch, work, consumer, layout, spec)
-    pointers, mask = row_pointers(out, work, rows, rows.exists, channels)
+    pointers, mask = row_pointers(out, work, rows, rows.exists, channels, x.shape[1])
     gl.store(pointers, gl.convert_layout(x.to(out.ptr.dtype.element_ty), layout), mask)
 
 

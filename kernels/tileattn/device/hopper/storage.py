@@ -14,7 +14,6 @@ from tileattn.device.common.quantize import (
     exponent,
     power_of_two,
     row_exponent,
-    scale_to_fp16,
 )
 from tileattn.device.common.scores import LN2, Scoring, score_units
 from tileattn.device.common.sequences import Rows
@@ -27,51 +26,49 @@ from tileattn.device.hopper.warpgroup import as_rows_of, mma_layout, per_row, sy
 
 
 @gluon.jit
-def match_query(
-    buffer: gl.shared_memory_descriptor, dtype: gl.constexpr, kv: KVViews, rows: Rows, spec: ConstSpec
-) -> tuple:
-    """Transform q in place to match the cache and K's `dtype`, and return it with a gain and a shift for each row.
+def match_query(buffers: gl.tuple, dtype: gl.constexpr, kv: KVViews, rows: Rows, spec: ConstSpec) -> tuple:
+    """Transform q's pieces in place to match the cache and K's `dtype`. Return them, and each row's gain and shift.
 
     The true q·k is the gain times the product with a stored key and its token scale, plus the shift.
     """
-    layout: gl.constexpr = mma_layout(spec.k.block_d)
     shift = gl.zeros_like(rows.head, dtype=gl.float32)
     gain = gl.full_like(shift, 1.0)
     if kv.k_offset is not None:
-        channel = gl.arange(0, spec.k.block_d, gl.SliceLayout(0, layout))
-        offset = gl.load(at(kv.k_offset, 0, 0, rows.kv_head) + channel, channel < spec.k.dim, 0.0)
-        shift = as_rows_of(gl.sum(buffer.load(layout) * offset[None, :], 1), rows.head)
-    if spec.rotate or buffer.dtype != dtype:
-        q = buffer.load(layout).to(gl.float32)
-        if spec.rotate:
-            q = hadamard(q, spec.k.dim)
+        for i in gl.static_range(len(buffers)):
+            q = load_piece(buffers[i])
+            channel = spec.k_pieces[i].start + gl.arange(0, q.shape[1], gl.SliceLayout(0, q.type.layout))
+            offset = gl.load(at(kv.k_offset, 0, 0, rows.kv_head) + channel, channel < spec.k.dim, 0.0)
+            shift += as_rows_of(gl.sum(q * offset[None, :], 1), rows.head)
+    if spec.rotate or buffers[0].dtype != dtype:
         if dtype == gl.float16:  # bf16 has a wider range, and a rotation grows a channel by up to the root of the dim
-            q, gain = scale_to_fp16(q, MIN_EXPONENT if spec.k.quantised else FP16_EXPONENT)
-            gain = as_rows_of(gain, rows.head)
-        buffer = buffer._reinterpret(dtype, buffer.shape, buffer.layout)
-        buffer.store(q.to(dtype))
+            largest = gl.full_like(rows.head, MIN_EXPONENT if spec.k.quantised else FP16_EXPONENT)
+            for i in gl.static_range(len(buffers)):
+                largest = gl.maximum(
+                    largest, as_rows_of(row_exponent(rotated(buffers[i], spec), MIN_EXPONENT), largest)
+                )
+            gain = power_of_two(largest - FP16_EXPONENT)
+        matched = ()
+        for i in gl.static_range(len(buffers)):
+            q = rotated(buffers[i], spec)
+            if dtype == gl.float16:
+                q *= per_row(power_of_two(FP16_EXPONENT - largest), q)
+            matched += (buffers[i]._reinterpret(dtype, buffers[i].shape, buffers[i].layout),)  # type: ignore[assignment]
+            matched[i].store(q.to(dtype))
+        buffers = matched
         fence_async_shared()
         sync_partition()
     if spec.k.quantised and not spec.k.token_scales:
         gain *= gl.load(at(kv.k_scale, 0, 0, rows.kv_head))
-    return buffer, gain, shift
+    return buffers, gain, shift
 
 
 @gluon.jit
-def to_fp16(buffers: gl.tuple, like: gl.tensor) -> tuple:
-    """Scale the pieces of a bf16 q into fp16, in place. Return them, and each row's gain in the layout of `like`."""
-    largest = gl.full_like(like, MIN_EXPONENT, dtype=gl.int32)
-    for i in gl.static_range(len(buffers)):
-        largest = gl.maximum(largest, as_rows_of(row_exponent(load_piece(buffers[i]), MIN_EXPONENT), like))
-    scaled = ()
-    for i in gl.static_range(len(buffers)):
-        q = load_piece(buffers[i])
-        buffer = buffers[i]._reinterpret(gl.float16, buffers[i].shape, buffers[i].layout)
-        buffer.store((q * per_row(power_of_two(FP16_EXPONENT - largest), q)).to(gl.float16))
-        scaled += (buffer,)  # type: ignore[assignment]
-    fence_async_shared()
-    sync_partition()
-    return scaled, power_of_two(largest - FP16_EXPONENT)
+def rotated(buffer: gl.shared_memory_descriptor, spec: ConstSpec) -> gl.tensor:
+    """The rotation's blocks divide the dim, so none straddles two pieces."""
+    q = load_piece(buffer)
+    if spec.rotate:
+        q = hadamard(q, spec.k.dim)
+    return q
 
 
 @gluon.jit

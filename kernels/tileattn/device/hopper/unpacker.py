@@ -35,7 +35,7 @@ def make_unpacking_rings(dtype: gl.constexpr, stages: gl.constexpr, spec: ConstS
     v = make_tile_ring(v_dtype, spec.block_n, spec.v.block_d, stages, 2)
     k_codes = make_tile_ring(gl.uint8, spec.block_n, spec.k.block_d, 1, 1)
     v_codes = make_tile_ring(gl.uint8, spec.block_n, spec.v.block_d, 1, 1)
-    return Rings(work, k, v, scales), Rings(work, k_codes, v_codes, scales)
+    return Rings(work, k, v, scales, None), Rings(work, k_codes, v_codes, scales, None)
 
 
 @gluon.jit

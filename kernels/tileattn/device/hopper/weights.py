@@ -11,6 +11,9 @@ from tileattn.device.common.scores import Scoring, load_per_head, modify_scores,
 from tileattn.device.common.sequences import Rows, Sequence
 from tileattn.device.common.softmax import LOWEST, SoftmaxState, fast_softmax_step, softmax_finish, softmax_step
 from tileattn.device.common.spec import ConstSpec
+from tileattn.device.common.views import KVViews
+from tileattn.device.hopper.rows import await_query
+from tileattn.device.hopper.storage import match_query, row_units
 from tileattn.device.hopper.warpgroup import ROWS, as_rows_of, mma_layout
 
 
@@ -25,6 +28,23 @@ class Query(NamedTuple):
     natural: gl.tensor  # the same unit, for the LSE
     gain: gl.tensor  # from match_query
     shift: gl.tensor
+
+
+@gluon.jit
+def prepare_query(
+    q: gl.tuple,
+    dtype: gl.constexpr,
+    kv: KVViews,
+    seq: Sequence,
+    rows: Rows,
+    scoring: Scoring,
+    spec: ConstSpec,
+) -> Query:
+    slope = load_per_head(scoring.slopes, seq.id, rows.head, rows.attends)
+    await_query()
+    q, gain, shift = match_query(q, dtype, kv, rows, spec)
+    unit, natural = row_units(gain, scoring, spec)
+    return Query(q, seq, rows, slope, unit, natural, gain, shift)
 
 
 @gluon.jit

@@ -8,9 +8,9 @@ import torch
 
 from tileattn.config import Config, setting
 from tileattn.device.hopper.decode import hopper_decode_kernel
-from tileattn.device.hopper.decode_buffers import REST_CHANNELS
 from tileattn.device.hopper.decode_jobs import SPLIT_FIELDS
 from tileattn.device.hopper.decode_merge import FEW, merge_splits_kernel
+from tileattn.device.hopper.ring import PANEL
 from tileattn.device.hopper.warpgroup import ROWS
 from tileattn.planning.arguments import Arguments
 from tileattn.planning.hopper import why_not_hopper
@@ -51,8 +51,8 @@ class HopperDecode(Kernel[HopperDecodeConfig]):
             return "it needs a latent cache"
         if reason := why_not_hopper(problem, gpu):
             return reason
-        if kv.v_dim not in V_DIMS or not 0 < kv.qk_dim - kv.v_dim <= REST_CHANNELS.value:
-            return f"it needs values of 128, 256 or 512 channels, and keys of up to {REST_CHANNELS.value} more"
+        if kv.v_dim not in V_DIMS or not 0 < kv.qk_dim - kv.v_dim <= PANEL.value:
+            return f"it needs values of 128, 256 or 512 channels, and keys of up to {PANEL.value} more"
         if problem.batch_invariant or problem.num_splits:
             return "it cuts the keys only where the SMs' shares end, so it takes neither batch_invariant nor num_splits"
         return None

@@ -79,15 +79,17 @@ class HopperPrefill(Kernel[HopperPrefillConfig]):
         return None
 
     def defaults(self, problem: Problem, gpu: Gpu) -> list[HopperPrefillConfig]:
-        if (dim := padded_dim(problem)) == 256 or works_per_score(problem):
+        if not _has_room_for_128_keys(problem) or works_per_score(problem):
             return [HopperPrefillConfig(block_n=64)]
         # At dim 64 the softmax takes longer than the products, so two consumers cannot keep the tensor cores busy.
-        return [HopperPrefillConfig(block_m=192 if dim == 64 and _suits_tall_items(problem, gpu) else 128)]
+        return [
+            HopperPrefillConfig(block_m=192 if padded_dim(problem) == 64 and _suits_tall_items(problem, gpu) else 128)
+        ]
 
     def tuning_grid(self, problem: Problem, gpu: Gpu) -> dict[str, Sequence[Any]]:
         dim = padded_dim(problem)
         block_m = (128, 192) if dim == 64 and not problem.kv.k_format.quantised else (128,)
-        block_n = (32, 64) if dim == 256 else (64, 128)
+        block_n = (64, 128) if _has_room_for_128_keys(problem) else (32, 64)
         return {"block_m": block_m, "block_n": block_n, "num_stages": (2, 3, 4)}
 
     def launches(self, choice: Choice[HopperPrefillConfig], args: Arguments) -> list[Launch]:
@@ -96,7 +98,7 @@ class HopperPrefill(Kernel[HopperPrefillConfig]):
         if spec.k.token_scales:  # unlike the plain kernel, this one applies them before the softmax's unit
             spec = dataclasses.replace(spec, scale_only=is_scale_only(problem))
         describe = page_descriptor if problem.paged else swizzled_descriptor
-        k = describe(args.kv.k.ptr, config.block_n, spec.k.block_d)
+        k = describe(args.kv.k.ptr, config.block_n, MIN_BLOCK_D if spec.k_split else spec.k.block_d)
         v = describe(args.kv.v.ptr, config.block_n, spec.v.block_d)
         # Triton would specialise on numbers that the kernel does not use.
         pages = args.kv.pages if spec.k.token_scales or spec.v.token_scales else 0
@@ -109,6 +111,11 @@ class HopperPrefill(Kernel[HopperPrefillConfig]):
         registers = LAUNCH_REGISTERS[config.block_m, spec.k.quantised]
         options = {"stages": config.num_stages, "num_warps": 4, "maxnreg": registers}
         return [*lists, choice.launch(hopper_prefill_kernel, programs, values, spec=spec, **options)]
+
+
+def _has_room_for_128_keys(problem: Problem) -> bool:
+    """Shared memory bounds the channels of q and k, and the registers those of v."""
+    return problem.kv.qk_dim <= 192 and problem.kv.v_dim <= 128
 
 
 def _fits_registers(problem: Problem, config: HopperPrefillConfig) -> bool:
