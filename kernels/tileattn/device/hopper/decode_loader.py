@@ -13,14 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from tileattn.device.common.scores import Scoring
 from tileattn.device.common.sequences import Batch, page_and_slot, sequence_count
 from tileattn.device.common.spec import ConstChannels, ConstSpec
-from tileattn.device.common.tiles import in_range, tile_count
+from tileattn.device.common.tiles import in_range, tile_count, tile_start
 from tileattn.device.common.views import KVViews, at
 from tileattn.device.hopper.codes import unpack_words
 from tileattn.device.hopper.decode_buffers import LEFT, REST, RIGHT, Buffers, piece
 from tileattn.device.hopper.decode_jobs import Job, next_job, send_end, send_job
 from tileattn.device.hopper.ring import Ring
 from tileattn.device.hopper.scales import scale_factor
-from tileattn.device.hopper.visits import visit_start
 from tileattn.device.triton.keys import split_slots
 from tileattn.device.triton.shares import Routing, Share
 
@@ -47,11 +46,10 @@ def loader(
         job, rest = next_job(rest, share.length, batch, scoring, routing, spec)
         if job.work.exists:
             send_job(buffers.jobs, jobs, job)
-            if spec.k.quantised:
-                unpack_tiles(buffers, count, job, kv, batch, scoring, spec)
-            else:
-                copy_tiles(buffers, count, job, kv, batch, spec)
-            jobs, count = jobs + 1, count + job.tiles.end - job.tiles.first
+            count = load_tiles(buffers, count, job, kv, batch, scoring, True, spec)
+            if not spec.sparse:
+                count = load_tiles(buffers, count, job, kv, batch, scoring, False, spec)
+            jobs += 1
     send_end(buffers.jobs, jobs)
     if not spec.k.quantised:  # a thread must not end before its copies
         async_copy.commit_group()
@@ -59,58 +57,70 @@ def loader(
 
 
 @gluon.jit
-def copy_tiles(buffers: Buffers, count: gl.tensor, job: Job, kv: KVViews, batch: Batch, spec: ConstSpec) -> None:
-    for visit in range(job.tiles.end - job.tiles.first):
-        keys = find_keys(job, visit, kv, batch, VALUE_LAYOUT, spec)
-        left, stage = buffers.left.acquire(count)[0], buffers.left.stage(count)
-        copy_piece(left, kv, keys, piece(spec, LEFT))
-        copy_piece(buffers.rest.index(stage), kv, keys, piece(spec, REST))
-        if spec.sparse:
-            buffers.present.index(stage).store(keys.present.to(gl.int32))
-        publish_after_copies(buffers.left, count)
-        copy_piece(buffers.right.acquire(count)[0], kv, keys, piece(spec, RIGHT))
-        publish_after_copies(buffers.right, count)
+def load_tiles(
+    buffers: Buffers,
+    count: gl.tensor,
+    job: Job,
+    kv: KVViews,
+    batch: Batch,
+    scoring: Scoring,
+    edge: gl.constexpr,
+    spec: ConstSpec,
+) -> gl.tensor:
+    """Load the job's edge tiles or its inner tiles, and return the count of the next. Pages are looked up ahead."""
+    keys = find_keys(job, 0, kv, batch, edge, spec)
+    for visit in range(tile_count(job.tiles, edge)):
+        if spec.k.quantised:
+            unpack_left(buffers, count, keys, kv, scoring, edge, spec)
+            right = load_words(kv, keys, edge, piece(spec, RIGHT))
+            keys = find_keys(job, visit + 1, kv, batch, edge, spec)
+            store_values(buffers.right.acquire(count)[0], right, spec)
+            publish_after_stores(buffers.right, count)
+        else:
+            next_keys = find_keys(job, visit + 1, kv, batch, edge, spec)
+            copy_tile(buffers, count, keys, kv, edge, spec)
+            keys = next_keys
         count += 1
+    return count
 
 
 @gluon.jit
-def unpack_tiles(
-    buffers: Buffers, count: gl.tensor, job: Job, kv: KVViews, batch: Batch, scoring: Scoring, spec: ConstSpec
+def copy_tile(buffers: Buffers, count: gl.tensor, keys: Keys, kv: KVViews, edge: gl.constexpr, spec: ConstSpec) -> None:
+    copy_piece(buffers.left.acquire(count)[0], kv, keys, edge, piece(spec, LEFT))
+    copy_piece(buffers.rest.index(buffers.left.stage(count)), kv, keys, edge, piece(spec, REST))
+    prefetch(kv, keys, piece(spec, RIGHT))
+    note_padding(buffers, count, keys, spec)
+    publish_after_copies(buffers.left, count)
+    copy_piece(buffers.right.acquire(count)[0], kv, keys, edge, piece(spec, RIGHT))
+    publish_after_copies(buffers.right, count)
+
+
+@gluon.jit
+def unpack_left(
+    buffers: Buffers, count: gl.tensor, keys: Keys, kv: KVViews, scoring: Scoring, edge: gl.constexpr, spec: ConstSpec
 ) -> None:
-    """Shared memory has no room for the codes. They wait in registers, half a tile at a time, for their buffer."""
-    keys, visit = find_keys(job, 0, kv, batch, WORD_LAYOUT, spec), gl.to_tensor(0)
-    for inner in gl.static_range(1 if spec.sparse else 2):
-        for _ in range(tile_count(job.tiles, not inner)):
-            left, rest = (
-                load_words(kv, keys, not inner, piece(spec, LEFT)),
-                load_words(kv, keys, not inner, piece(spec, REST)),
-            )
-            stage = buffers.left.stage(count + visit)
-            if spec.k.token_scales:
-                scales = gl.load(at(kv.k_scale, keys.page, keys.slot, 0), keys.present, 0.0)
-            store_values(buffers.left.acquire(count + visit)[0], left, spec)
-            store_values(buffers.rest.index(stage), rest, spec)
-            if spec.k.token_scales:
-                buffers.scales.index(stage).store(scales * scale_factor(scoring, spec))
-            if spec.sparse:
-                buffers.present.index(stage).store(keys.present.to(gl.int32))
-            fence_async_shared()
-            buffers.left.publish(count + visit)
-
-            right = load_words(kv, keys, not inner, piece(spec, RIGHT))
-            keys = find_keys(job, visit + 1, kv, batch, WORD_LAYOUT, spec)
-            store_values(buffers.right.acquire(count + visit)[0], right, spec)
-            fence_async_shared()
-            buffers.right.publish(count + visit)
-            visit += 1
+    """Shared memory has no room for the codes. They wait for their buffer in registers, half a tile at a time."""
+    left, rest = load_words(kv, keys, edge, piece(spec, LEFT)), load_words(kv, keys, edge, piece(spec, REST))
+    if spec.k.token_scales:
+        scales = gl.load(at(kv.k_scale, keys.page, keys.slot, 0), keys.present if edge else True, 0.0)
+    prefetch(kv, keys, piece(spec, RIGHT))
+    stage = buffers.left.stage(count)
+    store_values(buffers.left.acquire(count)[0], left, spec)
+    store_values(buffers.rest.index(stage), rest, spec)
+    if spec.k.token_scales:
+        buffers.scales.index(stage).store(scales * scale_factor(scoring, spec))
+    note_padding(buffers, count, keys, spec)
+    publish_after_stores(buffers.left, count)
 
 
 @gluon.jit
-def find_keys(job: Job, visit: gl.tensor, kv: KVViews, batch: Batch, layout: gl.constexpr, spec: ConstSpec) -> Keys:
-    """After the job's last visit no key is present."""
-    seq, tiles = job.work.seq, job.tiles
-    start, step = visit_start(tiles, visit, spec), gl.arange(0, spec.block_n, gl.SliceLayout(1, layout))
-    present = in_range(tiles, start + step) & (visit < tiles.end - tiles.first)
+def find_keys(job: Job, visit: gl.tensor, kv: KVViews, batch: Batch, edge: gl.constexpr, spec: ConstSpec) -> Keys:
+    """After the last visit no key is present."""
+    seq, start = job.work.seq, tile_start(job.tiles, visit, edge, spec)
+    step = gl.arange(0, spec.block_n, gl.SliceLayout(1, WORD_LAYOUT if spec.k.quantised else VALUE_LAYOUT))
+    present = gl.full_like(step, True, dtype=gl.int1) & (visit < tile_count(job.tiles, edge))
+    if edge:
+        present &= in_range(job.tiles, start + step)
     if spec.sparse:
         table = batch.tensors.table + gl.cast(seq.id, gl.int64) * batch.table_stride
         slots = gl.load(table + start + step, present, -1)
@@ -120,6 +130,24 @@ def find_keys(job: Job, visit: gl.tensor, kv: KVViews, batch: Batch, layout: gl.
         page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, present, kv.page_size, spec)
     page = gl.minimum(page.to(gl.uint32), gl.cast(kv.pages - 1, gl.uint32))  # a wrong id stays in the cache
     return Keys(page, slot, present)
+
+
+@gluon.jit
+def note_padding(buffers: Buffers, count: gl.tensor, keys: Keys, spec: ConstSpec) -> None:
+    if spec.sparse:
+        buffers.present.index(buffers.left.stage(count)).store(keys.present.to(gl.int32))
+
+
+@gluon.jit
+def prefetch(kv: KVViews, keys: Keys, channels: ConstChannels) -> None:
+    """The right half is loaded late, and would not come from memory in time. This brings it into L2."""
+    rows: gl.constexpr = keys.page.type.layout.parent
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], rows.threads_per_warp, rows.warps_per_cta, rows.order)
+    first = gl.convert_layout(at(kv.k, keys.page, keys.slot, 0), gl.SliceLayout(1, layout), assert_trivial=True)
+    lanes: gl.constexpr = rows.threads_per_warp[1]
+    channel = channels.start + gl.arange(0, lanes, gl.SliceLayout(0, layout)) * (channels.dim // lanes)
+    code: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(code, "=r,l", [first[:, None] + channel[None, :]], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -135,8 +163,10 @@ def piece_pointers(
 
 
 @gluon.jit
-def copy_piece(buffer: gl.shared_memory_descriptor, kv: KVViews, keys: Keys, channels: ConstChannels) -> None:
-    pointers, mask = piece_pointers(kv, keys, True, buffer.dtype, channels, VALUE_LAYOUT)
+def copy_piece(
+    buffer: gl.shared_memory_descriptor, kv: KVViews, keys: Keys, edge: gl.constexpr, channels: ConstChannels
+) -> None:
+    pointers, mask = piece_pointers(kv, keys, edge, buffer.dtype, channels, VALUE_LAYOUT)
     async_copy.async_copy_global_to_shared(buffer, pointers, mask, cache_modifier=".cg")
 
 
@@ -144,6 +174,12 @@ def copy_piece(buffer: gl.shared_memory_descriptor, kv: KVViews, keys: Keys, cha
 def publish_after_copies(ring: Ring, count: gl.tensor) -> None:
     """Each thread holds the phase open until its copies have landed, so the loader need not wait for them."""
     async_copy.mbarrier_arrive(ring.full.index(ring.stage(count)))
+    ring.publish(count)
+
+
+@gluon.jit
+def publish_after_stores(ring: Ring, count: gl.tensor) -> None:
+    fence_async_shared()
     ring.publish(count)
 
 
