@@ -23,8 +23,8 @@ class Buffers(NamedTuple):
     q: gl.tuple  # (ROWS, channels) for each piece
     left: Ring  # (block_n, channels)
     right: Ring
-    # These three have an entry for each stage of `left`, and are published and released with it.
-    rest: gl.shared_memory_descriptor
+    rest: gl.shared_memory_descriptor  # for each stage of `left`, with which it is published and released
+    # These two go with `right` in the same way.
     scales: gl.shared_memory_descriptor  # of the keys, if the cache has token scales
     present: gl.shared_memory_descriptor  # 0 for a key that is padding, if the call is sparse
     # What the leader hands to the follower.

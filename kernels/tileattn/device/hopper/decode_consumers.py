@@ -10,6 +10,7 @@ tensor cores busy during the leader's softmax:
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
@@ -64,7 +65,7 @@ def leader(
 ) -> None:
     jobs, count = gl.to_tensor(0), gl.to_tensor(0)
     job = start_job(buffers, jobs, queries, batch, spec)
-    while job.work.exists:
+    while tl.condition(job.work.exists, disable_licm=True):  # as in the loader
         rows = consumer_rows(batch, job.work, 0, mma_layout(spec.block_n), spec)
         query = prepare_query(buffers.q, buffers.rest.dtype, kv, job.work.seq, rows, scoring, spec)
         row_sums = gl.full([ROWS, 8], 0.0, gl.float32, mma_layout(8))
@@ -129,7 +130,7 @@ def scores(query: Query, buffers: Buffers, count: gl.tensor, spec: ConstSpec) ->
     await_turn(TAKEN_OVER)
     scales, largest = gl.to_tensor(1.0), gl.to_tensor(0)
     if spec.k.token_scales:
-        stored = buffers.scales.index(buffers.left.stage(count))
+        stored = buffers.scales.index(buffers.right.stage(count))
         largest = gl.max(exponent(stored.load(gl.BlockedLayout([spec.block_n // LANES], [LANES], [4], [0]))), 0)
         scales = stored.load(gl.SliceLayout(0, mma_layout(spec.block_n)))[None, :]
     return Scores(warpgroup_mma_wait(0, deps=[x]), scales, largest)

@@ -6,6 +6,7 @@ sees arrives as zeros without being read.
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
@@ -42,7 +43,8 @@ def loader(
     buffers: Buffers, share: Share, routing: Routing, kv: KVViews, batch: Batch, scoring: Scoring, spec: ConstSpec
 ) -> None:
     rest, jobs, count = share, gl.to_tensor(0), gl.to_tensor(0)
-    while rest.length > 0 and rest.seq_id < sequence_count(batch):
+    # What the compiler hoists out of this loop takes registers from the loop over the tiles.
+    while tl.condition(rest.length > 0 and rest.seq_id < sequence_count(batch), disable_licm=True):
         job, rest = next_job(rest, share.length, batch, scoring, routing, spec)
         if job.work.exists:
             send_job(buffers.jobs, jobs, job)
@@ -71,16 +73,13 @@ def load_tiles(
     keys = find_keys(job, 0, kv, batch, edge, spec)
     for visit in range(tile_count(job.tiles, edge)):
         if spec.k.quantised:
-            unpack_left(buffers, count, keys, kv, scoring, edge, spec)
-            right = load_words(kv, keys, edge, piece(spec, RIGHT))
-            keys = find_keys(job, visit + 1, kv, batch, edge, spec)
-            store_values(buffers.right.acquire(count)[0], right, spec)
-            publish_after_stores(buffers.right, count)
+            unpack_left(buffers, count, keys, kv, edge, spec)
+            next_keys = find_keys(job, visit + 1, kv, batch, edge, spec)
+            unpack_right(buffers, count, keys, kv, scoring, edge, spec)
         else:
             next_keys = find_keys(job, visit + 1, kv, batch, edge, spec)
             copy_tile(buffers, count, keys, kv, edge, spec)
-            keys = next_keys
-        count += 1
+        keys, count = next_keys, count + 1
     return count
 
 
@@ -89,28 +88,36 @@ def copy_tile(buffers: Buffers, count: gl.tensor, keys: Keys, kv: KVViews, edge:
     copy_piece(buffers.left.acquire(count)[0], kv, keys, edge, piece(spec, LEFT))
     copy_piece(buffers.rest.index(buffers.left.stage(count)), kv, keys, edge, piece(spec, REST))
     prefetch(kv, keys, piece(spec, RIGHT))
-    note_padding(buffers, count, keys, spec)
     publish_after_copies(buffers.left, count)
     copy_piece(buffers.right.acquire(count)[0], kv, keys, edge, piece(spec, RIGHT))
+    note_padding(buffers, count, keys, spec)
     publish_after_copies(buffers.right, count)
 
 
 @gluon.jit
 def unpack_left(
-    buffers: Buffers, count: gl.tensor, keys: Keys, kv: KVViews, scoring: Scoring, edge: gl.constexpr, spec: ConstSpec
+    buffers: Buffers, count: gl.tensor, keys: Keys, kv: KVViews, edge: gl.constexpr, spec: ConstSpec
 ) -> None:
     """Shared memory has no room for the codes. They wait for their buffer in registers, half a tile at a time."""
     left, rest = load_words(kv, keys, edge, piece(spec, LEFT)), load_words(kv, keys, edge, piece(spec, REST))
+    prefetch(kv, keys, piece(spec, RIGHT))
+    store_values(buffers.left.acquire(count)[0], left, spec)
+    store_values(buffers.rest.index(buffers.left.stage(count)), rest, spec)
+    publish_after_stores(buffers.left, count)
+
+
+@gluon.jit
+def unpack_right(
+    buffers: Buffers, count: gl.tensor, keys: Keys, kv: KVViews, scoring: Scoring, edge: gl.constexpr, spec: ConstSpec
+) -> None:
+    right = load_words(kv, keys, edge, piece(spec, RIGHT))
     if spec.k.token_scales:
         scales = gl.load(at(kv.k_scale, keys.page, keys.slot, 0), keys.present if edge else True, 0.0)
-    prefetch(kv, keys, piece(spec, RIGHT))
-    stage = buffers.left.stage(count)
-    store_values(buffers.left.acquire(count)[0], left, spec)
-    store_values(buffers.rest.index(stage), rest, spec)
+    store_values(buffers.right.acquire(count)[0], right, spec)
     if spec.k.token_scales:
-        buffers.scales.index(stage).store(scales * scale_factor(scoring, spec))
+        buffers.scales.index(buffers.right.stage(count)).store(scales * scale_factor(scoring, spec))
     note_padding(buffers, count, keys, spec)
-    publish_after_stores(buffers.left, count)
+    publish_after_stores(buffers.right, count)
 
 
 @gluon.jit
@@ -135,7 +142,7 @@ def find_keys(job: Job, visit: gl.tensor, kv: KVViews, batch: Batch, edge: gl.co
 @gluon.jit
 def note_padding(buffers: Buffers, count: gl.tensor, keys: Keys, spec: ConstSpec) -> None:
     if spec.sparse:
-        buffers.present.index(buffers.left.stage(count)).store(keys.present.to(gl.int32))
+        buffers.present.index(buffers.right.stage(count)).store(keys.present.to(gl.int32))
 
 
 @gluon.jit
