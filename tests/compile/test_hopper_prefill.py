@@ -40,6 +40,18 @@ def test_the_tensor_cores_work_in_95_percent_of_the_modelled_cycles(in_worker, c
     assert len(shares(kernel)) == 3 and min(shares(kernel)) >= 0.95
 
 
+def deepseek():
+    tileattn.attention(*(meta(2, 8192, 32, dim) for dim in (192, 192, 128)), causal=True)
+
+
+@pytest.mark.slow
+def test_192_with_128_does_the_arithmetic_of_192_on_tiles_of_128_keys(in_worker):
+    kernel = in_worker(modelled, deepseek)
+    assert kernel.loops[0].matrix == {"HGMMA.64x128x16": (192 + 128) // 16}
+    assert kernel.blocks_per_sm and not kernel.serialised and not kernel.spills_in_inner_loop
+    assert min(shares(kernel)) >= 0.95
+
+
 @pytest.mark.parametrize("kv_dtype", ["fp8", "int8"])
 def test_unpacking_leaves_the_tensor_cores_75_percent_of_the_modelled_cycles(compiled, kv_dtype):
     """The margin is thin: a small change in ptxas's schedule moves the figure by several points."""

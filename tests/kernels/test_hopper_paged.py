@@ -56,6 +56,7 @@ SHAPES = (
         "rotated_bf16_dim_96": PAGED.but(dim=96, rotate=True, page_size=256),
         "pages_of_384": PAGED.but(dim=64, page_size=384, heads=7, kv_heads=1),
         "dim_256": CAUSAL.but(dim=256, heads=2, config=NARROW),
+        "rotated_dim_192_with_128": CAUSAL.but(dim=192, v_dim=128, dtype=FP16, rotate=True, k_offset=30),
         "three_consumers": CAUSAL.but(call="ragged", dim=64, config=TALL),
         "step": CAUSAL.but(call="step", dim=64, rotary_dim=32),
     }

@@ -29,6 +29,8 @@ SHAPES = QUICK | {
     "window": DENSE.but(heads=7, kv_heads=1, dim=80, window=(130, 0), strides="packed"),
     "dim_256": DENSE.but(heads=1, kv_heads=1, dim=256, softcap=30.0, config=NARROW),
     "dim_192_varlen": VARLEN.but(dim=192, heads=2, dtype=BF16, window=(-1, 20), softcap=0.0, alibi=None),
+    "dim_192_with_128": DENSE.but(dim=192, v_dim=128),
+    "dim_136_with_64_varlen": VARLEN.but(dim=136, v_dim=64, heads=2, config=DEFAULT),
     "three_consumers": DENSE.but(dim=64, config=TALL),
     "three_consumers_varlen": VARLEN.but(dim=64, causal=True, softcap=0.0, alibi=None, config=TALL),
     "alibi_and_a_negative_scale": DENSE.but(dim=64, alibi="head", scale=-0.2),
@@ -44,6 +46,11 @@ SHAPES = QUICK | {
 def test_matches_the_reference(device, case, schedule):
     with scheduled(device, schedule):
         check(case, device)
+
+
+@pytest.mark.slow
+def test_q_and_k_in_two_pieces(device):
+    check(SHAPES["dim_192_with_128"], device)
 
 
 @each("case", QUICK)

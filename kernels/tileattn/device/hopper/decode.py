@@ -57,5 +57,5 @@ def hopper_decode_kernel(
             (loader, (buffers, share, routing, kv, batch, scoring, spec)),
         ],
         [4, 4],
-        [176, 96],
+        [176, 96],  # which leaves 232 for the leader. With eight fewer, any of the three spills in its loop.
     )

@@ -41,9 +41,9 @@ def merge_splits_kernel(
     first_slot = 2 * (team - split.number)  # as next_split gives it
     if split.total <= FEW:
         if rank >= 0 and rank < lent:
-            merge_rows(queries, partials, batch, split, first_slot, rank * FEW + tl.arange(0, FEW), spec)
+            merge_rows(queries, partials, batch, split, first_slot, rank * FEW + tl.arange(0, FEW), 2, spec)
     elif rank >= 0 and rank < spec.block_m:
-        merge_rows(queries, partials, batch, split, first_slot, rank + tl.arange(0, 1), spec)
+        merge_rows(queries, partials, batch, split, first_slot, rank + tl.arange(0, 1), 16, spec)
 
 
 @triton.jit
@@ -54,9 +54,10 @@ def merge_rows(
     split: FirstSplit,
     first_slot: tl.tensor,
     row: tl.tensor,
+    block: tl.constexpr,  # splits that are loaded at a time
     spec: ConstSpec,
 ) -> None:
     seq = sequence(batch, split.seq_id)
     rows = query_rows(batch, seq, 0, split.first_row + row, spec)
-    out, lse = merge(partials, first_slot, 1, split.total, row, rows.exists, FEW * FEW // row.shape[0], spec.v)
+    out, lse = merge(partials, first_slot, 1, split.total, row, rows.exists, block, spec.v)
     store_result(queries, seq, rows, out, lse, spec)

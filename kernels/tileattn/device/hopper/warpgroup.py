@@ -50,6 +50,12 @@ def pack_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def as_pairs(x: gl.tensor) -> gl.tensor:
+    """The same for a tensor that already has 16 bits, at no cost."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $2; mov.b32 $1, 0;", "=r,=r,r", [x], gl.int32, is_pure=True, pack=2)
+
+
+@gluon.jit
 def as_operand(pairs: gl.tensor, dtype: gl.constexpr, acc: gl.tensor) -> gl.tensor:
     """Turn the result of pack_pairs into the left operand of a product that adds to `acc`, at no cost."""
     x = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [pairs], dtype.value, is_pure=True, pack=2)
