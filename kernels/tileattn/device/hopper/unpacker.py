@@ -13,7 +13,6 @@ from tileattn.device.common.scores import Scoring
 from tileattn.device.common.spec import ConstChannels, ConstSpec
 from tileattn.device.common.tiles import TileRange, in_range, tile_count
 from tileattn.device.hopper.codes import unpack_in_order
-from tileattn.device.hopper.producer import Rings
 from tileattn.device.hopper.ring import Ring, make_tile_ring
 from tileattn.device.hopper.scales import allocate_scale_slots
 from tileattn.device.hopper.scheduler import make_work_ring, receive_work
@@ -24,7 +23,7 @@ CHUNK = gl.constexpr(4096)  # the codes that an unpacker holds at a time: up to 
 
 @gluon.jit
 def make_unpacking_rings(dtype: gl.constexpr, stages: gl.constexpr, spec: ConstSpec) -> tuple:
-    """Return the rings of values, which the consumers empty, and those of codes, which the producer fills.
+    """Return the fields of two Rings: the values that the consumers empty, and the codes that the producer fills.
 
     Products are in fp16, which is cheapest to unpack to. But V's token scales multiply the weights, which then need all
     the range of q's `dtype`.
@@ -35,7 +34,7 @@ def make_unpacking_rings(dtype: gl.constexpr, stages: gl.constexpr, spec: ConstS
     v = make_tile_ring(v_dtype, spec.block_n, spec.v.block_d, stages, 2)
     k_codes = make_tile_ring(gl.uint8, spec.block_n, spec.k.block_d, 1, 1)
     v_codes = make_tile_ring(gl.uint8, spec.block_n, spec.v.block_d, 1, 1)
-    return Rings(work, k, v, scales, None), Rings(work, k_codes, v_codes, scales, None)
+    return (work, k, v, scales), (work, k_codes, v_codes, scales)
 
 
 @gluon.jit
