@@ -15,7 +15,6 @@ from tileattn.hf.mask import Mask
 from tileattn.hf.one_query import one_query_mods
 from tileattn.hf.paged_mods import mods_for
 from tileattn.hf.pages import resized
-from tileattn.hf.refusal import refuse_crop
 from tileattn.hf.settings import CacheSettings, mean_key
 
 CROP_ROOM = 64  # tokens that a ring holds beyond its window, so that rejected drafts can be cropped
@@ -115,7 +114,10 @@ class FixedStore:
         if count and self.window is not None and count < (length := int(self.length())):
             lost = max(self.overwritten, length - self.room)
             if lost > max(0, length - count - (self.window - 1)):
-                refuse_crop(count, f"with max_cache_len, at most the last {CROP_ROOM} can be dropped")
+                raise ValueError(
+                    f"cropping {count} positions needs keys that have left the sliding window and are gone; "
+                    f"with max_cache_len, at most the last {CROP_ROOM} can be dropped"
+                )
 
     def crop(self, count: int) -> None:
         if count and self.batch:

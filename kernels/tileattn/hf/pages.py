@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,17 @@ HEADROOM = 1.25  # the growth factor; doubling would waste the memory that an 8-
 SPARSE = 4  # A pool shrinks once it has this many times the pages that are in use.
 
 
+class Swapped(NamedTuple):
+    """Copies of some of a sequence's pages on the host."""
+
+    pages: int
+    layers: list[list[Tensor]]  # as `paged_tensors` lists them
+
+
 class GrowingPool(PagePool):
     """Growing replaces its caches and tables, so unlike a PagePool it does not work in CUDA graphs."""
+
+    swapped: Mapping[int, tuple[Swapped, ...]] = {}  # by sequence, in order; a default for pickles that lack it
 
     def __init__(self, sequences: int, page_size: int, device: torch.device) -> None:
         self.caches = []
@@ -43,17 +52,48 @@ class GrowingPool(PagePool):
             self.reorder(parents)
         else:
             self._remake_rows(parents)
+        self.swapped = {seq: self.swapped[parent] for seq, parent in enumerate(parents) if parent in self.swapped}
 
     def keep_last(self, tokens: int) -> None:
-        """Free the pages before each sequence's last `tokens` tokens. The sequence then starts at its next page."""
-        updates = {}
+        """Free the pages before each sequence's last `tokens` tokens. The sequence then starts at its next page.
+
+        Their contents are swapped out to the host, since a caller may crop the cache back to any length.
+        """
+        counts = {seq: (length - tokens) // self.page_size for seq, length in enumerate(self._lengths)}
+        if not (counts := {seq: count for seq, count in counts.items() if count > 0}):
+            return
+        old = upload([page for seq, count in counts.items() for page in self._pages[seq][:count]], self._device)
+        sizes = list(counts.values())
+        copies = [[x[old.to(x.device)].cpu().split(sizes) for x in paged_tensors(cache)] for cache in self.caches]
+        swapped, updates = dict(self.swapped), {}
+        for i, (seq, count) in enumerate(counts.items()):
+            swapped[seq] = *swapped.get(seq, ()), Swapped(count, [[x[i] for x in layer] for layer in copies])
+            updates[seq] = _RowUpdate(0, self._pages[seq][count:], self._lengths[seq] - count * self.page_size)
+        self._apply(updates)
+        self.swapped = swapped
+        if self.num_pages > SPARSE * (len(self._ledger.holders) + self.max_seqs):
+            self._shrink()
+
+    def swap_in(self) -> None:
+        """Undo every `keep_last`. The sequences then share no pages."""
+        rows, total = [], 0
         for seq, length in enumerate(self._lengths):
-            if (count := (length - tokens) // self.page_size) > 0:
-                updates[seq] = _RowUpdate(0, self._pages[seq][count:], length - count * self.page_size)
-        if updates:
-            self._apply(updates)
-            if self.num_pages > SPARSE * (len(self._ledger.holders) + self.max_seqs):
-                self._shrink()
+            length += self.page_size * sum(each.pages for each in self.swapped.get(seq, ()))
+            rows.append(_RowUpdate(0, list(range(total, total := total + self._pages_for(length))), length))
+        caches = [resized(cache, total + self.max_seqs) for cache in self.caches]
+        for layer, (new, old) in enumerate(zip(caches, self.caches, strict=True)):
+            for i, (target, source) in enumerate(zip(paged_tensors(new), paged_tensors(old), strict=True)):
+                runs = []
+                for seq, pages in enumerate(self._pages):
+                    runs += [each.layers[layer][i].to(source.device) for each in self.swapped.get(seq, ())]
+                    runs.append(source[upload(pages, source.device)])
+                target[:total] = torch.cat(runs)
+        self._start_anew(caches, rows, total)
+        self.swapped = {}
+
+    def free(self, seq: int) -> None:
+        super().free(seq)
+        self.swapped = {other: pages for other, pages in self.swapped.items() if other != seq}
 
     def _remake_rows(self, parents: Sequence[int]) -> None:
         kept = [self._fork_of(self._row(seq)) for seq in parents]
@@ -78,10 +118,15 @@ class GrowingPool(PagePool):
             for pages, length in zip(self._pages, self._lengths, strict=True)
         ]
         total = len(number) + self.max_seqs
-        self.caches = [starting_with(upload(list(number), cache.device), cache, total) for cache in self.caches]
-        self._make_pages(total, self.page_size, self._device)
-        self._make_rows(self.max_seqs, max(self._lengths) + self.page_size)
-        self._apply(dict(enumerate(rows)), allocated=len(number))
+        caches = [starting_with(upload(list(number), cache.device), cache, total) for cache in self.caches]
+        self._start_anew(caches, rows, len(number))
+
+    def _start_anew(self, caches: list[PagedKV], rows: list[_RowUpdate], used: int) -> None:
+        """Take other caches, of which the rows hold the first `used` pages."""
+        self.caches = caches
+        self._make_pages(caches[0].num_pages, self.page_size, self._device)
+        self._make_rows(self.max_seqs, max(row.length for row in rows) + self.page_size)
+        self._apply(dict(enumerate(rows)), allocated=used)
 
 
 def starting_with(pages: slice | Tensor, cache: PagedKV, num_pages: int) -> PagedKV:

@@ -7,10 +7,6 @@ def refuse(feature: str) -> NoReturn:
     raise ValueError(f"tileattn does not support {feature}")
 
 
-def refuse_crop(count: int, remedy: str) -> NoReturn:
-    raise ValueError(f"cropping {count} positions needs keys that have left the sliding window and are gone; {remedy}")
-
-
 class TensorStandIn:
     """Passes through a model in place of a tensor, and raises a clear error if the model uses it as one."""
 

@@ -13,7 +13,7 @@ from tileattn.api.pool import Usage, upload
 from tileattn.hf.mask import Mask
 from tileattn.hf.paged_mods import mods_for
 from tileattn.hf.pages import GrowingPool
-from tileattn.hf.refusal import refuse, refuse_crop
+from tileattn.hf.refusal import refuse
 from tileattn.hf.settings import CacheSettings
 from tileattn.hf.unpadding import Unpadding
 
@@ -50,7 +50,9 @@ class GrownKeys(NamedTuple):
         """q is (batch, q_len, heads, dim), for the pass's positions or only the last of them."""
         pool, step, device = self.store.pool, self.step, q.device
         assert pool is not None
-        step.within_window &= self.store.check_reach(mask)
+        if self.store.shows_freed_keys(mask):  # The pass's first mask did not, or they would have been swapped in.
+            refuse(f"masks that differ between layers with a sliding window of {self.store.window}")
+        step.within_window &= self.store.within_window(mask)
         tables = pool.block_table.to(device), pool.seq_lens.to(device)
         length, unpadding = step.is_token.shape[1], step.unpadding
         options = {**options, "max_seqlen_k": max(pool.lengths)}
@@ -113,10 +115,7 @@ class PageStore:
             self.is_token = self.is_token[list(rows)]
 
     def check_crop(self, count: int) -> None:
-        if self.window is not None and 0 < count < self.is_token.shape[1]:
-            freed, kept = self._freed(), self.is_token[:, :-count].sum(1)
-            if ((freed > 0) & (kept > 0) & (kept - freed < self.window - 1)).any():
-                refuse_crop(count, "call activate_past_recording() before the tokens are stored")
+        """Any count will do, since freed pages can be swapped in again."""
 
     def crop(self, count: int) -> None:
         """Drop the last `count` positions of each sequence."""
@@ -124,9 +123,14 @@ class PageStore:
             return
         if count:
             positions = max(0, self.is_token.shape[1] - count)
-            removed = self.is_token[:, positions:].sum(1).tolist()
-            for row, length in enumerate(self.pool.lengths):
-                self.pool.truncate(row, max(0, length - removed[row]))
+            kept, freed = self.is_token[:, :positions].sum(1), self._freed()
+            if self.window and ((freed > 0) & (kept > 0) & (kept - freed < self.window - 1)).any():
+                self.pool.swap_in()
+            for row, length in enumerate((kept - self._freed()).tolist()):
+                if kept[row]:
+                    self.pool.truncate(row, length)
+                else:
+                    self.pool.free(row)
             self.is_token = self.is_token[:, :positions]
             self.positions_stored = [min(positions_stored, positions) for positions_stored in self.positions_stored]
         if self.record_past:
@@ -134,14 +138,14 @@ class PageStore:
         if count:
             self.step = None
 
-    def check_reach(self, mask: Mask) -> bool:
-        """Return whether a mask looks no further back than the window. Refuse one that shows a freed key."""
-        if self.window is None or 0 <= mask.window[0] < self.window:
-            return self.window is not None
+    def within_window(self, mask: Mask) -> bool:
+        return self.window is not None and 0 <= mask.window[0] < self.window
+
+    def shows_freed_keys(self, mask: Mask) -> bool:
+        if self.window is None or self.within_window(mask):
+            return False
         freed = self.is_token & ~self._is_held()
-        if freed.any() and (mask.pattern is None or shows_any(mask.pattern, freed)):
-            refuse(f"a mask that shows keys which have left this PagedCache's sliding window of {self.window}")
-        return False
+        return bool(freed.any()) and (mask.pattern is None or shows_any(mask.pattern, freed))
 
     def _begin_step(self, k: Tensor, mask: Mask) -> None:
         batch, start = len(k), self.is_token.shape[1]
@@ -154,7 +158,9 @@ class PageStore:
             is_token = torch.cat([self.is_token, is_token[:, start:]], 1)
         elif not torch.equal(is_token[:, :start], self.is_token):
             raise ValueError("attention_mask must repeat the padding of the tokens that this PagedCache holds")
-        if start and self.check_reach(mask) and not self.record_past:
+        if start and self.shows_freed_keys(mask):
+            self.pool.swap_in()
+        elif start and self.within_window(mask) and not self.record_past:
             self._free_old_pages()
         new = is_token[:, start:]
         unpadding = None if new.all() else Unpadding.of(new, k.device)

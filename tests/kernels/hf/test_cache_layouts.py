@@ -94,8 +94,9 @@ def test_cropping_a_window(windowed, long_batch, max_cache_len):
     expected = logits(eager, **long_batch)
     in_parts(ours, cache, long_batch, [80, 10])
     cache.crop(-10)  # The last pass can be dropped.
-    with pytest.raises(ValueError, match="cropping 60 positions needs keys that have left the sliding window"):
-        cache.crop(-60)
+    if max_cache_len:
+        with pytest.raises(ValueError, match="cropping 60 positions needs keys that have left the sliding window"):
+            cache.crop(-60)
     assert_same(in_parts(ours, cache, long_batch, [1]), expected[:, 80:81])
 
     cache.activate_past_recording()
@@ -106,7 +107,22 @@ def test_cropping_a_window(windowed, long_batch, max_cache_len):
     assert_same(in_parts(ours, cache, long_batch, [5])[:, 3:], expected[:, 3:5])
 
 
-def test_a_mask_that_looks_past_the_window_is_served_until_keys_are_gone(windowed, batch, device):
+@pytest.mark.parametrize("dtype", [None, "int4"])
+def test_a_cache_that_grows_can_be_cropped_to_any_length(windowed, long_batch, dtype):
+    ours, rows = windowed[1], [1, 0, 1]
+    cache, fresh = (PagedCache(ours.config, dtype, page_size=2) for _ in range(2))
+    in_parts(ours, cache, long_batch, [10, 11, 1, 1, 9, 1])
+    in_parts(ours, fresh, long_batch, [10])
+    assert cache.usage().tokens < 2 * 10
+    for each in cache, fresh:
+        each.batch_select_indices(torch.tensor(rows))
+    cache = pickle.loads(pickle.dumps(cache))
+    cache.crop(-23)
+    chosen = {name: x[rows] for name, x in long_batch.items()}
+    assert_same(in_parts(ours, cache, chosen, [2, 1]), in_parts(ours, fresh, chosen, [2, 1]))
+
+
+def test_a_mask_may_look_past_the_window(windowed, batch, device):
     eager, ours = windowed
     tokens, cache = batch["input_ids"][:1], PagedCache(ours.config, page_size=1)
     causal = torch.full((7, 7), -torch.inf, device=device).triu(1)[None, None]
@@ -116,9 +132,10 @@ def test_a_mask_that_looks_past_the_window_is_served_until_keys_are_gone(windowe
     cache.reset()
     for part in tokens[:, :5], tokens[:, 5:6]:
         logits(ours, cache, input_ids=part)
-    with pytest.raises(ValueError, match="shows keys which have left"):
-        logits(ours, cache, **last)
-    assert_same(logits(ours, cache, input_ids=tokens[:, 6:]), logits(eager, input_ids=tokens)[:, 6:])
+    assert cache.usage().tokens < 6
+    mixed = causal.masked_fill(torch.ones_like(causal, dtype=torch.bool).tril(-4), -torch.inf)  # the model's window,
+    mixed[:, :, 6] = 0  # and then a query that sees every key
+    assert_same(logits(ours, cache, **last), logits(eager, input_ids=tokens, attention_mask=mixed)[:, 6:])
 
 
 @either_capacity

@@ -10,7 +10,15 @@ from tileattn.config import BackwardConfig
 from tileattn.device.common.gradients import GradientViews, RowStats
 from tileattn.device.triton.backward import dkdv_kernel, dq_kernel
 from tileattn.planning.arguments import Arguments, view
-from tileattn.planning.defaults import default_in, family, pipeline_grid, uses_tma, width_that_fits, with_fallbacks
+from tileattn.planning.defaults import (
+    default_in,
+    family,
+    padded_dim,
+    pipeline_grid,
+    uses_tma,
+    width_that_fits,
+    with_fallbacks,
+)
 from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.bias_gradient import bias_gradient
 from tileattn.planning.kernels.summaries import with_tile_lists
@@ -46,7 +54,8 @@ class Backward(Kernel[BackwardConfig]):
         block_m, block_n, dq_block_n, warps, stages = default_in(DEFAULTS[family(problem, gpu)], problem)
         block_n, dq_block_n = (width_that_fits(problem, gpu, block_m, width, stages) for width in (block_n, dq_block_n))
         tiles = {"block_m": block_m, "block_n": block_n, "dq_block_n": dq_block_n}
-        return with_fallbacks(BackwardConfig(**tiles, num_warps=warps, num_stages=stages, tma=uses_tma(gpu)))
+        tma = uses_tma(gpu) and padded_dim(problem) < 512  # there the addresses of its swizzle would spill
+        return with_fallbacks(BackwardConfig(**tiles, num_warps=warps, num_stages=stages, tma=tma))
 
     def tuning_grid(self, problem: Problem, gpu: Gpu) -> dict[str, Sequence[Any]]:
         tiles = {"block_m": (32, 64, 128), "block_n": (16, 32, 64), "dq_block_n": (32, 64, 128)}

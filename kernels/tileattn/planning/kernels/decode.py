@@ -18,7 +18,7 @@ from tileattn.planning.division import MAX_ROWS, all_short, all_turns, max_turn_
 from tileattn.planning.kernel import Choice, Kernel
 from tileattn.planning.kernels.append import step_spec
 from tileattn.planning.kernels.summaries import with_tile_lists
-from tileattn.planning.sizes import cdiv, expected_rows, grid_size, power_of_two
+from tileattn.planning.sizes import cdiv, channels_of, expected_rows, grid_size, power_of_two
 from tileattn.planning.wide import wide_tile
 from tileattn.problem import Problem
 from tileattn.runtime import INTERPRETING, Launch
@@ -49,8 +49,10 @@ class Decode(Kernel[DecodeConfig]):
         widest = 32 if problem.fp32 else 128 if block_m < 64 else 64 if has_room else 32
         block_n = min(max((16 if card in ("small", "sm_120") else 32) * KIB // row_bytes, 16), widest)
         warps = 4
-        if (block_m, row_bytes) == (32, 128):  # Triton spreads this shape's warps over its rows, and two cover them
-            block_n, warps = 64, 2
+        v = channels_of(problem.kv, problem.align, gpu)[1]
+        if v.quantised and not problem.fp32 and v.block_d // v.parts <= block_m < 64:
+            warps = block_m // 16  # Where V's parts are no wider than the tile is tall, Triton gives each warp 16 rows.
+            block_n = 32 * warps
         shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
         shared_bytes += 2 * block_m * block_n * bytes_per_score(problem)
         many_registers = block_m > 16 or dim == 256 or problem.fp32
