@@ -9,7 +9,7 @@ from tileattn.device.common.sequences import Batch, Sequence, page_and_slot
 from tileattn.device.common.spec import ConstChannels, ConstSpec
 from tileattn.device.common.tiles import TileRange, in_range
 from tileattn.device.common.unpack import load_unpacked
-from tileattn.device.common.views import KVViews, at, load_rows, load_tile, load_values, row_elements
+from tileattn.device.common.views import KVViews, View, at, load_rows, load_tile, load_values, row_elements
 from tileattn.device.triton.pieces import load_tile_pieces
 
 
@@ -48,30 +48,39 @@ def load_kv(
         k = load_dense_k(kv, tma, seq, head, start if k_start is None else k_start, mask, spec)
         v = (load_tile(kv.v, tma[1], seq.id, seq.k_start + start, head, mask, spec.v, spec),)
     else:
+        first = 0
         if spec.sparse:
             page, slot = split_slots(slots, kv.page_size, spec)
         elif spec.wide and spec.block_n <= 2 * spec.page_size:
-            page, slot = one_or_two_pages(batch, seq, tiles, start, edge, spec)
+            page, first, slot = one_or_two_pages(batch, seq, tiles, start, edge, spec)
         else:
             page, slot = page_and_slot(batch, seq.id, seq.k_start + start, step, mask, kv.page_size, spec)
         page = tl.minimum(page.to(tl.uint32), tl.cast(kv.pages - 1, tl.uint32))  # a wrong id stays in the cache
-        k = load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[0], spec.keys_first)
+        place = page, first, slot
+        k = load_parts(rows_at(kv.k, place, head), mask, spec.k_pieces[0], spec.keys_first)
         if spec.latent:
             v = k
         elif spec.v.quantised:
-            v = (at(kv.v, page, slot, head),)
+            v = (rows_at(kv.v, place, head),)
         else:
-            v = load_parts(at(kv.v, page, slot, head), mask, spec.v)
+            v = load_parts(rows_at(kv.v, place, head), mask, spec.v)
         if spec.k_split:
-            k = k + load_parts(at(kv.k, page, slot, head), mask, spec.k_pieces[1], spec.keys_first)
+            k = k + load_parts(rows_at(kv.k, place, head), mask, spec.k_pieces[1], spec.keys_first)
         if spec.k.token_scales and spec.v.token_scales and spec.block_n == 64 and not spec.latent:
-            k_scale, v_scale = load_pair(at(kv.k_scale, page, slot, head), at(kv.v_scale, page, slot, head), mask)
+            k_scale, v_scale = load_pair(rows_at(kv.k_scale, place, head), rows_at(kv.v_scale, place, head), mask)
         else:
             if spec.k.token_scales:
-                k_scale = load_values(at(kv.k_scale, page, slot, head), mask)
+                k_scale = load_values(rows_at(kv.k_scale, place, head), mask)
             if spec.v.token_scales:
-                v_scale = k_scale if spec.latent else load_values(at(kv.v_scale, page, slot, head), mask)
+                v_scale = k_scale if spec.latent else load_values(rows_at(kv.v_scale, place, head), mask)
     return KVTile(k, v, k_scale, v_scale, present)
+
+
+@triton.jit
+def rows_at(view: View, place: tl.tuple, head: tl.tensor) -> tl.tensor:
+    """`place` is (page, first, slot). Slots count from `first`, so that their offsets are the same in every tile."""
+    page, first, slot = place
+    return at(view, page, slot, head) + tl.cast(first, tl.int64) * view.token_stride
 
 
 @triton.jit
@@ -80,12 +89,12 @@ def one_or_two_pages(
 ) -> tuple:
     """Look up each page once. A warp spans a wide row, so each thread would otherwise look up many rows."""
     step, middle = tl.arange(0, spec.block_n), start + spec.page_size
-    page, slot = page_and_slot(batch, seq.id, start, 0, middle > tiles.lo if edge else None, 0, spec)
+    page, first = page_and_slot(batch, seq.id, start, 0, middle > tiles.lo if edge else None, 0, spec)
     page = tl.broadcast_to(page, [spec.block_n])
     if spec.block_n > spec.page_size:
         second, _ = page_and_slot(batch, seq.id, middle, 0, middle < tiles.hi if edge else None, 0, spec)
         page = tl.where(step < spec.page_size, page, second)
-    return page, slot + step % spec.page_size
+    return page, first, step % spec.page_size
 
 
 @triton.jit

@@ -53,6 +53,8 @@ class Decode(Kernel[DecodeConfig]):
         if v.quantised and not problem.fp32 and v.block_d // v.parts <= block_m < 64:
             warps = block_m // 16  # Where V's parts are no wider than the tile is tall, Triton gives each warp 16 rows.
             block_n = 32 * warps
+        if problem.sparse:  # Triton does not load a longer list of slots ahead, and gives K and V four buffers instead.
+            block_n = min(block_n, 64)
         shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
         shared_bytes += 2 * block_m * block_n * bytes_per_score(problem)
         many_registers = block_m > 16 or dim == 256 or problem.fp32

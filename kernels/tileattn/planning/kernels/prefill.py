@@ -59,6 +59,8 @@ class Prefill(Kernel[PrefillConfig]):
         # A batch-invariant call's tiles must not follow the batch.
         if block_m > 64 and not problem.batch_invariant and expected_rows(problem, 64, 128) == 64:
             block_m, warps = 64, 4
+        if family(problem, gpu) == "hopper" and problem.kv.k_format != problem.kv.v_format:
+            block_n = 32  # with 64 keys, two ways of unpacking spill
         block_n = width_that_fits(problem, gpu, block_m, block_n, stages)
         config = PrefillConfig(block_m=block_m, block_n=block_n, num_warps=warps, num_stages=stages)
         # Elsewhere a second tile of scores spills, costs a resident program, or gains nothing in the cycle model.
