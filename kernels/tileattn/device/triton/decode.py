@@ -13,7 +13,7 @@ from tileattn.device.common.scores import Scoring
 from tileattn.device.common.sequences import SIZES, Batch, IndexTensors, query_rows, sequence_count
 from tileattn.device.common.spec import ConstSpec, tiled_name
 from tileattn.device.common.tile_lists import listed, tile_list
-from tileattn.device.common.tiles import clip
+from tileattn.device.common.tiles import TileRange, clip, uniform
 from tileattn.device.common.views import KVViews, QueryViews
 from tileattn.device.triton.append import APPEND_COUNTERS, NewTokens, append_by_ticket, await_append, reset_append
 from tileattn.device.triton.attend import attend, store_result
@@ -120,6 +120,8 @@ def attend_split(
         count = tiles.end.to(tl.int64)
         first, end = done * count // work.cost, (done + split.length) * count // work.cost
         tiles = clip(tiles, first.to(tl.int32), end.to(tl.int32))
+    # Short of registers, ptxas would work the inner loop's bounds out again in every step.
+    tiles = TileRange(tiles.lo, tiles.hi, tiles.first, uniform(tiles.inner), uniform(tiles.inner_end), tiles.end)
     out, lse = attend(queries.q, kv, (None, None), batch, scoring, work.seq, rows, tiles, order, done == 0, spec)
 
     if split.total == 1:
