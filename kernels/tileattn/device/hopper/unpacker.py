@@ -23,7 +23,7 @@ CHUNK = gl.constexpr(4096)  # the codes that an unpacker holds at a time: up to 
 
 @gluon.jit
 def make_unpacking_rings(dtype: gl.constexpr, stages: gl.constexpr, spec: ConstSpec) -> tuple:
-    """Return the fields of two Rings: the values that the consumers empty, and the codes that the producer fills.
+    """Return the work ring, the slots of the scales, and the rings of K and V: as values, and then as codes.
 
     Products are in fp16, which is cheapest to unpack to. But V's token scales multiply the weights, which then need all
     the range of q's `dtype`.
@@ -34,7 +34,7 @@ def make_unpacking_rings(dtype: gl.constexpr, stages: gl.constexpr, spec: ConstS
     v = make_tile_ring(v_dtype, spec.block_n, spec.v.block_d, stages, 2)
     k_codes = make_tile_ring(gl.uint8, spec.block_n, spec.k.block_d, 1, 1)
     v_codes = make_tile_ring(gl.uint8, spec.block_n, spec.v.block_d, 1, 1)
-    return (work, k, v, scales), (work, k_codes, v_codes, scales)
+    return work, scales, k, v, k_codes, v_codes
 
 
 @gluon.jit
