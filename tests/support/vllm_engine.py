@@ -11,6 +11,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.selector import _cached_get_attn_backend
 
 import support.vllm_on_cpu  # noqa: F401
+from tileattn.runtime import INTERPRETING
 
 VOCABULARY = 64
 ENGINE = {
@@ -80,10 +81,12 @@ def engine(folder, **settings):
     # vLLM would import the class in a process of its own, just to look at it.
     vllm.ModelRegistry.register_model(architecture, vllm.ModelRegistry._try_load_model_cls(architecture))
     gc.collect()  # An engine that failed to start tears down the process groups when it is collected.
+    gc.freeze()  # vLLM collects ten times as it starts, and would walk every imported module each time.
     llm = None
     try:
         llm = vllm.LLM(str(folder), **{"max_logprobs": -1} | ENGINE | settings)
-        gc.unfreeze()  # Frozen tensors are never freed, and the emulator does not find them by their addresses.
+        if not INTERPRETING:
+            gc.unfreeze()  # vLLM froze its tensors too, and the emulator looks them up by their addresses.
         yield llm
     finally:
         if llm:

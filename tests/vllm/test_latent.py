@@ -1,5 +1,6 @@
 """Latent attention, on a tiny DeepSeek V3."""
 
+import pytest
 import torch
 
 from support.vllm_engine import (
@@ -29,6 +30,7 @@ def test_folded_and_expanded_queries_in_one_batch(tmp_path):
     assert {(each.kv.latent, each.causal) for each in problems} == {(True, True), (False, True), (False, False)}
 
 
+@pytest.mark.slow
 def test_fp8_with_a_scale(tmp_path):
     model, scale = tiny_model(tmp_path, "deepseek_v3", **LATENT), 0.05
     with engine(tmp_path, kv_cache_dtype="fp8") as llm:

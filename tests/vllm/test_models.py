@@ -10,13 +10,14 @@ from support.hf import real_model_folder
 from support.vllm_engine import PROMPTS, SHARED_KV, WINDOWED, assert_matches, engine, generate, prompt, tiny_model
 
 LLAMA_4 = {"no_rope_layers": [1, 0], "interleave_moe_layer_step": 3, "intermediate_size_mlp": 64}
+MODERN_BERT = {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}
 WHISPER = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 FAMILIES = {
     "window_and_softcap": ("gemma2", WINDOWED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 20}),
     "alibi": ("falcon", {"alibi": True, "num_key_value_heads": None, "head_dim": None}),
     "sinks": ("granite_swa", WINDOWED),
-    "shared_kv": ("gemma4_text", SHARED_KV),
-    "chunked_local": ("llama4_text", {"attention_chunk_size": 16, **LLAMA_4}),
+    "shared_kv": pytest.param("gemma4_text", SHARED_KV, marks=pytest.mark.slow),
+    "chunked_local": pytest.param("llama4_text", {"attention_chunk_size": 16, **LLAMA_4}, marks=pytest.mark.slow),
 }
 
 
@@ -63,7 +64,7 @@ def test_speculative_decoding(tmp_path, steps, method):
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("bert", {}), ("modernbert", {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2})],
+    [("bert", {}), pytest.param("modernbert", MODERN_BERT, marks=pytest.mark.slow)],
     ids=["bert", "window"],
 )
 def test_an_encoder_matches_transformers(tmp_path, model_type, settings):
