@@ -38,6 +38,16 @@ def test_a_family_matches_transformers(tmp_path, model_type, settings):
 
 
 @pytest.mark.slow
+def test_a_model_that_vllm_compiles(tmp_path):
+    model = tiny_model(tmp_path, "gemma2", **WINDOWED)
+    traced = {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager", "custom_ops": ["none"]}
+    with engine(
+        tmp_path, enforce_eager=False, compilation_config=traced, kernel_config={"enable_jit_warmup": False}
+    ) as llm:
+        assert_matches(model, generate(llm))
+
+
+@pytest.mark.slow
 def test_a_hybrid_with_recurrent_state(tmp_path, monkeypatch):
     def update(x, states, weight, bias, activation, rows, *_):
         """The convolution's decode step is native code of the CPU wheel. This is the one that vLLM has for Arm."""
