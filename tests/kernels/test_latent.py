@@ -10,7 +10,7 @@ import torch
 import tileattn
 from support.case import BF16, DECODE, E4M3, FP32, INT8, PAGED, STEP, each, each_change
 from support.judge import assert_same_bits, build, check
-from tileattn import PagedKV
+from tileattn import DecodeConfig, PagedKV
 
 SMALL = {"latent": True, "dim": 48, "v_dim": 32, "heads": 4, "kv_heads": 1}
 DEEPSEEK = {"latent": True, "dim": 576, "v_dim": 512, "kv_heads": 1, "dtype": BF16, "config": None}
@@ -42,6 +42,15 @@ def test_options(device, change):
 )
 def test_deepseek(device, change):
     check(STEP.but(lengths=((1, 130), (1, 0), (1, 2)), **DEEPSEEK | change), device)
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_a_tall_tile_is_merged_in_strips(device):
+    """The sequences have one split, three that are merged at once, and six that take two levels of the tree."""
+    config = DecodeConfig(block_m=32, block_n=16, num_stages=3, num_splits=6)
+    lengths = (1, 10), (1, 70), (1, 360)
+    check(DECODE.but(lengths=lengths, heads=24, sinks=True, **DEEPSEEK | {"config": config}), device)
 
 
 def test_allocate(device):

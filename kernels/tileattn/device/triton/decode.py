@@ -13,10 +13,10 @@ from tileattn.device.common.scores import Scoring
 from tileattn.device.common.sequences import SIZES, Batch, IndexTensors, query_rows, sequence_count
 from tileattn.device.common.spec import ConstSpec, tiled_name
 from tileattn.device.common.tile_lists import listed, tile_list
-from tileattn.device.common.tiles import TileRange, clip, uniform
+from tileattn.device.common.tiles import clip
 from tileattn.device.common.views import KVViews, QueryViews
 from tileattn.device.triton.append import APPEND_COUNTERS, NewTokens, append_by_ticket, await_append, reset_append
-from tileattn.device.triton.attend import attend, store_result
+from tileattn.device.triton.attend import attend
 from tileattn.device.triton.merge import States
 from tileattn.device.triton.shares import (
     SCAN,
@@ -30,7 +30,7 @@ from tileattn.device.triton.shares import (
     uniform_share,
     work_of,
 )
-from tileattn.device.triton.splits import merge_splits, store_partial
+from tileattn.device.triton.splits import LOAD_ELEMENTS, leaf, merge_in_strips, merge_whole
 
 LIMITS = ["max_q_len", "max_turn_len", "sm_count", "splits", "max_items", "counters_per_item"]
 
@@ -120,13 +120,10 @@ def attend_split(
         count = tiles.end.to(tl.int64)
         first, end = done * count // work.cost, (done + split.length) * count // work.cost
         tiles = clip(tiles, first.to(tl.int32), end.to(tl.int32))
-    # Short of registers, ptxas would work the inner loop's bounds out again in every step.
-    tiles = TileRange(tiles.lo, tiles.hi, tiles.first, uniform(tiles.inner), uniform(tiles.inner_end), tiles.end)
     out, lse = attend(queries.q, kv, (None, None), batch, scoring, work.seq, rows, tiles, order, done == 0, spec)
 
-    if split.total == 1:
-        store_result(queries, work.seq, rows, out, lse, spec)
+    node = leaf(split, counters + APPEND_COUNTERS)
+    if spec.block_m * spec.v.block_d <= LOAD_ELEMENTS:
+        merge_whole(out, lse, node, partials, queries, work.seq, rows, spec)
     else:
-        store_partial(partials, split.first_slot + split.number, row, out, lse, rows.exists, spec)
-        counters += APPEND_COUNTERS + split.first_counter
-        merge_splits(queries, partials, counters, batch, work.seq, kv_head, first_row, split, spec)
+        merge_in_strips(out, lse, node, partials, queries, work.seq, rows, batch, first_row, spec)

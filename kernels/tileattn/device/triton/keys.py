@@ -94,7 +94,10 @@ def one_or_two_pages(
     if spec.block_n > spec.page_size:
         second, _ = page_and_slot(batch, seq.id, middle, 0, middle < tiles.hi if edge else None, 0, spec)
         page = tl.where(step < spec.page_size, page, second)
-    return page, first, step % spec.page_size
+    slot = step % spec.page_size
+    if spec.keys_first:  # So tall a tile leaves no registers to keep the slots' offsets in.
+        first, slot = 0, first + slot
+    return page, first, slot
 
 
 @triton.jit
