@@ -23,7 +23,7 @@ LATENT = {"latent": True, "heads": 2, "kv_heads": 1, "dim": 576, "page_size": 64
     [
         "--dim 48 --v-dim 32 --kv-dtype bf16 --layout vllm --no-step",
         "--dim 32 --kv-dtype int4 --rotate --step",
-        "--dim 32 --kv-dtype fp8 --v-dtype int4 --scales head --layout vllm --no-step",
+        "--dim 32 --kv-dtype fp8 --v-dtype int4 --scales head --layout vllm --no-step --config num_splits=1",
         "--latent --dim 48 --v-dim 32 --kv-dtype bf16 --no-step",
         "--latent --dim 48 --v-dim 32 --kv-dtype int8 --no-step",
         "--latent --dim 48 --v-dim 32 --kv-dtype fp8 --step",
@@ -35,7 +35,8 @@ def test_decode_is_right_and_moves_about_its_fewest_bytes(command, options):
     (row,) = command(f"{DECODE} {options}")["rows"]
     assert row["status"] == "ok" and row["moved_bytes"] >= row["fewest_bytes"]
     if not row["case"]["step"]:  # which reads the new token back
-        assert row["kv_loaded_bytes"] == pytest.approx(Case(**row["case"]).kv_bytes, abs=8)
+        fixed_scales = 2 * 4 * ("--scales head" in options)  # Each split of the two sequences reads K's.
+        assert row["kv_loaded_bytes"] == Case(**row["case"]).kv_bytes + fixed_scales
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tileattn.planning.defaults import bytes_per_score
+from tileattn.planning.defaults import bytes_per_score, family
 from tileattn.planning.sizes import spec_of, uses_wgmma
 from tileattn.problem import Problem
 from tileattn.runtime.gpu import KIB, Gpu
@@ -26,6 +26,8 @@ class WideTile(NamedTuple):
 
 def wide_tile(problem: Problem, gpu: Gpu, rows: int, decodes: bool = False) -> WideTile:
     """Return the tallest tile that fits, of at most this many rows. A shorter one would read the keys again."""
+    if family(problem, gpu) == "sm_100" and problem.kv.v_format.quantised:
+        rows = min(rows, 32)  # With 64, the parts of the accumulator leave no tensor memory for the scores.
     heights = [16] if problem.fp32 else [height for height in (64, 32, 16) if height <= rows]
     tiles = [tile for height in heights for tile in _tiles(problem, gpu, height, decodes)]
     return next((tile for tile in tiles if tile.shared_bytes <= gpu.shared_bytes), tiles[-1])

@@ -1,5 +1,7 @@
 """What a PagedCache stores: 4 bits, K and V in two formats, latents, and heads of up to 512 channels."""
 
+import copy
+
 import pytest
 import torch
 
@@ -67,9 +69,14 @@ def test_types_by_name_and_their_defaults(pair, batch):
 
 @pytest.mark.parametrize("family", PUBLISHED_DIMS)
 def test_published_head_dims_in_training(pair, batch, family):
-    tokens = batch["input_ids"][:1]
-    eager, ours = (training_step(m, input_ids=tokens, labels=tokens) for m in pair(family, **PUBLISHED_DIMS[family]))
-    assert max(relative_error(ours[name], eager[name]) for name in eager if eager[name].any()) < 1e-4
+    """Gemma 4 does not scale its scores, so in fp32 eager attention is itself too coarse to be the oracle."""
+    tokens, models = batch["input_ids"][:1], pair(family, **PUBLISHED_DIMS[family])
+    oracle = copy.deepcopy(models[0]).double()
+    exact, *steps = (training_step(model, input_ids=tokens, labels=tokens) for model in (oracle, *models))
+    eager, ours = (
+        max(relative_error(step[name], exact[name]) for name in exact if exact[name].any()) for step in steps
+    )
+    assert ours <= 3 * eager  # the rule for gradients
 
 
 @pytest.mark.parametrize("family", PUBLISHED_DIMS)
