@@ -32,8 +32,8 @@ class Node(NamedTuple):
 
 
 @triton.constexpr_function
-def splits_per_load(rows: int, block_d: int) -> int:
-    return min(max(LOAD_ELEMENTS.value // (rows * block_d), 1), 8)
+def splits_per_load(rows: int, block_d: int, warps: int = 4) -> int:
+    return min(max(LOAD_ELEMENTS.value * warps // 4 // (rows * block_d), 1), 8)
 
 
 @triton.constexpr_function
@@ -77,7 +77,7 @@ def arrive(node: Node, spec: ConstSpec) -> tuple:
 def merge_children(
     partials: States, parent: Node, stride: int, children: int, row: tl.tensor, exists: tl.tensor, spec: ConstSpec
 ) -> tuple:
-    block: tl.constexpr = splits_per_load(spec.block_m, spec.v.block_d)
+    block: tl.constexpr = splits_per_load(spec.block_m, spec.v.block_d, spec.merging_warps)
     out, lse = merge(partials, slot_of(parent), stride, children, row, exists, block, spec.v)
     tl.debug_barrier()  # the parent's result will overwrite its first child's
     return out, lse

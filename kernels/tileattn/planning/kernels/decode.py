@@ -1,5 +1,6 @@
 """The forward kernel for few queries, which also does the whole of a decode step."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,15 +53,16 @@ class Decode(Kernel[DecodeConfig]):
         v = channels_of(problem.kv, problem.align, gpu)[1]
         if v.quantised and not problem.fp32 and v.block_d // v.parts <= block_m < 64:
             warps = block_m // 16  # Where V's parts are no wider than the tile is tall, Triton gives each warp 16 rows.
-            block_n = 32 * warps
+            block_n = 64
         if problem.sparse:  # Triton does not load a longer list of slots ahead, and gives K and V four buffers instead.
             block_n = min(block_n, 64)
         shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
         shared_bytes += 2 * block_m * block_n * bytes_per_score(problem)
-        many_registers = block_m > 16 or dim == 256 or problem.fp32
-        programs = min(2 if many_registers else 3, max((gpu.shared_bytes + KIB) // shared_bytes, 1))
+        scattered = problem.sparse and block_n * row_bytes > 16 * KIB  # each row of a large tile keeps an address
+        many_registers = block_m > 16 or dim == 256 or problem.fp32 or scattered or warps < 4
+        programs = min((8 if many_registers else 12) // warps, max((gpu.shared_bytes + KIB) // shared_bytes, 1))
         tiles = {"block_m": block_m, "block_n": block_n, "num_warps": warps, "num_stages": 5 if problem.paged else 3}
-        return with_fallbacks(DecodeConfig(**tiles, programs_per_sm=programs * 4 // warps))
+        return with_fallbacks(DecodeConfig(**tiles, programs_per_sm=programs))
 
     def tuning_grid(self, problem: Problem, gpu: Gpu) -> dict[str, Sequence[Any]]:
         if padded_dim(problem) == 512:
@@ -96,6 +98,7 @@ class Decode(Kernel[DecodeConfig]):
             decode_kernel,
             programs,
             (*values, index, *args.sizes, *routing, splits or None, items, nodes_per_item),
+            spec=dataclasses.replace(choice.spec, merging_warps=min(config.num_warps, 4)),
             append_spec=step_spec(problem, gpu, args, config.num_warps) if appends else None,
             dependent_launch=dependent,
             launch_pdl=dependent,
