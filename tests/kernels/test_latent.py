@@ -53,6 +53,13 @@ def test_a_tall_tile_is_merged_in_strips(device):
     check(DECODE.but(lengths=lengths, heads=24, sinks=True, **DEEPSEEK | {"config": config}), device)
 
 
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_sixteen_warps_as_on_sm_100(device):
+    config = DecodeConfig(block_m=64, block_n=16, num_warps=16, num_stages=3, programs_per_sm=1, num_splits=2)
+    check(DECODE.but(lengths=((1, 70),), heads=40, kv_dtype=INT8, **DEEPSEEK | {"config": config}), device)
+
+
 def test_allocate(device):
     cache = PagedKV.allocate_latent(3, 16, 576, 512, dtype="fp8", device=device)
     assert (cache.k.shape, cache.dtype, cache.head_dim, cache.v_dim) == ((3, 16, 1, 576), E4M3, 576, 512)

@@ -26,11 +26,16 @@ class WideTile(NamedTuple):
 
 def wide_tile(problem: Problem, gpu: Gpu, rows: int, decodes: bool = False) -> WideTile:
     """Return the tallest tile that fits, of at most this many rows. A shorter one would read the keys again."""
-    if family(problem, gpu) == "sm_100" and problem.kv.v_format.quantised:
-        rows = min(rows, 32)  # With 64, the parts of the accumulator leave no tensor memory for the scores.
+    if _overfills_tensor_memory(problem, gpu) and not decodes:
+        rows = min(rows, 32)
     heights = [16] if problem.fp32 else [height for height in (64, 32, 16) if height <= rows]
     tiles = [tile for height in heights for tile in _tiles(problem, gpu, height, decodes)]
     return next((tile for tile in tiles if tile.shared_bytes <= gpu.shared_bytes), tiles[-1])
+
+
+def _overfills_tensor_memory(problem: Problem, gpu: Gpu) -> bool:
+    """Whether, with 64 rows, the parts of the accumulator leave no tensor memory for the weights."""
+    return family(problem, gpu) == "sm_100" and problem.kv.v_format.quantised
 
 
 def _tiles(problem: Problem, gpu: Gpu, block_m: int, decodes: bool) -> Iterator[WideTile]:
@@ -44,7 +49,10 @@ def _tiles(problem: Problem, gpu: Gpu, block_m: int, decodes: bool) -> Iterator[
     copies_k = kv.k_format.quantised if spec.keys_first or problem.fp32 else wgmma
     copied = k * copies_k + v * (wgmma or (problem.fp32 and kv.v_format.quantised))
     shapes = [(32, 2), (32, 1), (16, 2), (16, 1)] if wgmma else [(32, 2), (16, 2), (16, 1)]
+    warps = 8 if block_m == 64 or problem.fp32 else 4
+    if block_m == 64 and _overfills_tensor_memory(problem, gpu):
+        warps = 16  # Triton uses tensor memory only with 4 or 8, so these keep the accumulator in registers.
     for block_n, buffers in shapes[1:] if problem.fp32 else shapes:
         elements = block_m * k + block_n * copied + block_m * block_n  # q, those tiles, and the weights
         shared_bytes = elements * problem.dtype.itemsize + buffers * block_n * loaded + SPARE_BYTES
-        yield WideTile(block_m, block_n, 8 if block_m == 64 or problem.fp32 else 4, buffers, shared_bytes)
+        yield WideTile(block_m, block_n, warps, buffers, shared_bytes)

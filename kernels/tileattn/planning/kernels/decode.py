@@ -66,7 +66,8 @@ class Decode(Kernel[DecodeConfig]):
 
     def tuning_grid(self, problem: Problem, gpu: Gpu) -> dict[str, Sequence[Any]]:
         if padded_dim(problem) == 512:
-            return {"block_n": (16, 32, 64), "num_warps": (4, 8), "programs_per_sm": (1, 2), "num_stages": (3, 5, 7)}
+            warps = sorted({4, 8, _wide_default(problem, gpu).num_warps})
+            return {"block_n": (16, 32, 64), "num_warps": warps, "programs_per_sm": (1, 2), "num_stages": (3, 5, 7)}
         tiles = {"block_n": (32, 64, 128, 256), "num_warps": (2, 4, 8)}
         return {**tiles, "programs_per_sm": (1, 2, 3, 4), "num_stages": (3, 5, 7)}
 
@@ -130,7 +131,7 @@ def take_sequences(problem: Problem, gpu: Gpu, args: Arguments) -> tuple[Any, An
 
 def _wide_default(problem: Problem, gpu: Gpu) -> DecodeConfig:
     tile = wide_tile(problem, gpu, _rows(problem, 16, MAX_ROWS), decodes=True)
-    programs = min(8 // tile.warps, max((gpu.shared_bytes + KIB) // tile.shared_bytes, 1))  # each has 255 registers
+    programs = max(min(8 // tile.warps, (gpu.shared_bytes + KIB) // tile.shared_bytes), 1)  # 8 warps of 255 registers
     return DecodeConfig(**tile.settings(problem), programs_per_sm=programs)
 
 
