@@ -34,6 +34,7 @@ def test_options_and_mixed_formats(device, change):
     check(STEP.but(**change), device)
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @each_change({"kv_dtype": INT4}, {"kv_dtype": INT8, "v_dtype": INT4, "dtype": BF16})
 def test_a_step_at_the_default_config(device, change):
