@@ -81,7 +81,7 @@ class Spec(_Constant):
     keys_first: bool = False  # whether scores are computed as k·qᵀ
     scores_ahead: bool = False  # whether the inner loop multiplies by the next tile's K before this tile's softmax
     in_key_order: bool = False  # whether every key tile is an edge tile, so that no row's sums depend on other rows
-    merging_warps: int = 4  # those of a decode program, up to four, whose registers hold the splits that it merges
+    merging_warps: int = 4  # a decode program's warps, up to 4: with fewer, its merge loads fewer splits at once
 
     rotate: bool = False  # whether the cache is Hadamard-rotated
     page_size: int = 0  # 0 unless it is a power of two: the kernel then reads it at run time

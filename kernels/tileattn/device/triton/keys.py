@@ -95,7 +95,7 @@ def one_or_two_pages(
         second, _ = page_and_slot(batch, seq.id, middle, 0, middle < tiles.hi if edge else None, 0, spec)
         page = tl.where(step < spec.page_size, page, second)
     slot = step % spec.page_size
-    if spec.keys_first:  # So tall a tile leaves no registers to keep the slots' offsets in.
+    if spec.keys_first:  # These tall tiles have no registers to spare, so the offsets are recomputed for each tile.
         first, slot = 0, first + slot
     return page, first, slot
 

@@ -25,7 +25,7 @@ from tileattn.problem import Problem
 from tileattn.runtime import INTERPRETING, Launch
 from tileattn.runtime.counters import counters
 from tileattn.runtime.gpu import KIB, Gpu
-from tileattn.runtime.occupancy import register_limit
+from tileattn.runtime.occupancy import RESERVED_SHARED, register_limit
 from tileattn.runtime.scratch import scratch
 
 INVARIANT_SPLITS = 16
@@ -58,9 +58,9 @@ class Decode(Kernel[DecodeConfig]):
             block_n = min(block_n, 64)
         shared_bytes = 2 * block_n * (row_bytes + 8) + 2 * block_m * (dim + block_n) + 2 * KIB
         shared_bytes += 2 * block_m * block_n * bytes_per_score(problem)
-        scattered = problem.sparse and block_n * row_bytes > 16 * KIB  # each row of a large tile keeps an address
-        many_registers = block_m > 16 or dim == 256 or problem.fp32 or scattered or warps < 4
-        programs = min((8 if many_registers else 12) // warps, max((gpu.shared_bytes + KIB) // shared_bytes, 1))
+        many_addresses = problem.sparse and block_n * row_bytes > 16 * KIB  # Each listed slot has its own.
+        many_registers = block_m > 16 or dim == 256 or problem.fp32 or many_addresses or warps < 4
+        programs = _programs_per_sm(gpu, warps, shared_bytes, many_registers)
         tiles = {"block_m": block_m, "block_n": block_n, "num_warps": warps, "num_stages": 5 if problem.paged else 3}
         return with_fallbacks(DecodeConfig(**tiles, programs_per_sm=programs))
 
@@ -131,8 +131,14 @@ def take_sequences(problem: Problem, gpu: Gpu, args: Arguments) -> tuple[Any, An
 
 def _wide_default(problem: Problem, gpu: Gpu) -> DecodeConfig:
     tile = wide_tile(problem, gpu, _rows(problem, 16, MAX_ROWS), decodes=True)
-    programs = max(min(8 // tile.warps, (gpu.shared_bytes + KIB) // tile.shared_bytes), 1)  # 8 warps of 255 registers
+    programs = _programs_per_sm(gpu, tile.warps, tile.shared_bytes, many_registers=True)
     return DecodeConfig(**tile.settings(problem), programs_per_sm=programs)
+
+
+def _programs_per_sm(gpu: Gpu, warps: int, shared_bytes: int, many_registers: bool) -> int:
+    """An SM has registers for 8 warps at 255 a thread, or for 12 at 168."""
+    by_registers = (8 if many_registers else 12) // warps
+    return max(min(by_registers, (gpu.shared_bytes + RESERVED_SHARED) // shared_bytes), 1)
 
 
 def _rows(problem: Problem, least: int, most: int) -> int:
