@@ -168,6 +168,22 @@ def serving_mixed_batches():
         tileattn.paged_attention(meta(tokens, 32, 128), pages, *paging, **ragged)
 
 
+def plain_step(dtype):
+    tileattn.paged_attention(meta(32, 1, 32, 128), cache(dtype), indices(32, 512), indices(32))
+
+
+def masked_step(dtype, static_length=None):
+    """A step of transformers, on a PagedCache or on a StaticCache of this length."""
+    k_len, pages, table = 8192, cache(dtype), indices(32, 512)
+    if static_length:
+        k, v = (meta(32, 8, static_length, 128, dtype=dtype).transpose(1, 2) for _ in range(2))
+        k_len, pages, table = static_length, tileattn.PagedKV(k, v), indices(32, 1)
+    from tileattn.hf.one_query import key_bias  # Only this call needs transformers.
+
+    mod = {"score_mod": key_bias, "mod_args": (meta(32, 1, 1, k_len, dtype=FP32), k_len)}
+    tileattn.paged_attention(meta(32, 1, 32, 128), pages, table, indices(32), **mod)
+
+
 def launches_of(call, arch):
     with gpu.assume(gpu.ARCHITECTURES[arch]), runtime.record() as launches:
         call()

@@ -1,6 +1,11 @@
 """What the inner loops cost on sm_90, at 32 query heads on 8 KV heads, dim 128 and pages of 16."""
 
+from functools import partial
+
 import pytest
+import torch
+
+from compile import calls
 
 SLOW_CONVERSIONS = ("F2F", "I2F", "I2FP")
 
@@ -34,6 +39,19 @@ def test_4_bits_take_no_more_instructions_than_int8(compiled, kv_dtype, most):
 def test_latent_decode_with_16_heads(compiled, page_size):
     latent = {"latent": True, "dim": 576, "heads": 16, "kv_heads": 1, "page_size": page_size}
     assert per_token(compiled, **latent) / (2 * 576 / 1024) <= 60  # for each KiB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype, static_length, most",
+    [(torch.bfloat16, None, 1.15), (torch.int8, None, 1.15), (torch.bfloat16, 8192, 1.6), (torch.bfloat16, 8000, 2.1)],
+    ids=str,
+)
+def test_the_mask_of_a_transformers_step(in_worker, dtype, static_length, most):
+    pytest.importorskip("transformers")
+    steps = partial(calls.plain_step, dtype), partial(calls.masked_step, dtype, static_length)
+    (plain,), (masked,) = (in_worker(calls.compile_call, (step, 90)) for step in steps)
+    assert masked.loops[0].instructions <= most * plain.loops[0].instructions
 
 
 @pytest.mark.slow

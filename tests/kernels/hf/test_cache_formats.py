@@ -76,7 +76,7 @@ def test_published_head_dims_in_training(pair, batch, family):
     eager, ours = (
         max(relative_error(step[name], exact[name]) for name in exact if exact[name].any()) for step in steps
     )
-    assert ours <= 3 * eager  # the rule for gradients
+    assert ours <= 3 * eager and ours < 1e-4
 
 
 @pytest.mark.parametrize("family", PUBLISHED_DIMS)
